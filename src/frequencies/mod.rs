@@ -1,0 +1,1 @@
+//! The frequency and axis of each pair.

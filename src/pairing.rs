@@ -1,0 +1,18 @@
+//! Which two channels of a head turn together.
+
+/// Which two channels of a head turn together.
+///
+/// The diagrams show eight rotated channels; equal letters form a pair.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Pairing {
+    /// `a b c d a b c d`, as in GPT-NeoX and Llama.
+    #[default]
+    HalfSplit,
+    /// `a a b b c c d d`, as in GPT-J and Meta's complex form.
+    Interleaved,
+    /// `a b a b c d c d`: one block for each position axis, each split in halves, as in
+    /// Gemma 4's vision tower.
+    HalfSplitPerAxis,
+}
