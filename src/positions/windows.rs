@@ -1,0 +1,92 @@
+//! The order of patches under window attention.
+
+use candle_core::{Device, Result, Tensor};
+
+use super::Grid;
+
+/// Patches regrouped so that each attention window is one run of tokens, from
+/// [`Patches::windows`](super::Patches::windows).
+///
+/// Merged blocks move as a whole. Windows at the right and bottom edges may be smaller, and none
+/// spans two frames.
+///
+/// ```
+/// use candle_rope::positions::{Grid, Patches};
+///
+/// // 2 x 3 blocks in windows of 2 x 2 blocks:   0 1 | 2
+/// //                                            3 4 | 5
+/// let windows = Patches::new([Grid::image(4, 6)]).with_merge_size(2).windows(56, 14)?;
+/// assert_eq!(windows.block_order().to_vec1::<u32>()?, [0, 1, 3, 4, 2, 5]);
+/// assert_eq!(windows.boundaries(), [0, 16, 24]);
+/// assert_eq!(windows.ids().dims(), [2, 1, 24]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Windows {
+    ids: Tensor,
+    block_order: Tensor,
+    inverse_block_order: Tensor,
+    boundaries: Vec<usize>,
+}
+
+impl Windows {
+    /// `ids` are those of `grids` in merged order, and `side` is a window's width in blocks.
+    pub(super) fn new(
+        ids: &Tensor,
+        grids: &[Grid],
+        merge_size: usize,
+        side: usize,
+    ) -> Result<Self> {
+        let mut order = Vec::new();
+        let mut patch_order = Vec::new();
+        let mut boundaries = vec![0];
+        for grid in grids {
+            let blocks = grid.merged(merge_size)?;
+            let (rows, columns) = (blocks.rows(), blocks.columns());
+            let (first_block, block_len) = (order.len(), merge_size * merge_size);
+            let windows = Grid::video(blocks.frames(), rows.div_ceil(side), columns.div_ceil(side));
+            for [frame, window_row, window_column] in windows.cells() {
+                let (top, left) = (window_row * side, window_column * side);
+                let window = Grid::image(side.min(rows - top), side.min(columns - left));
+                for [_, row, column] in window.cells() {
+                    let block = first_block + (frame * rows + top + row) * columns + left + column;
+                    order.push(block as u32);
+                    patch_order.extend((0..block_len).map(|i| (block * block_len + i) as u32));
+                }
+                boundaries.push(patch_order.len());
+            }
+        }
+
+        let mut inverse = vec![0; order.len()];
+        for (place, &block) in order.iter().enumerate() {
+            inverse[block as usize] = place as u32;
+        }
+        Ok(Self {
+            ids: ids.index_select(&Tensor::new(patch_order, &Device::Cpu)?, 2)?,
+            block_order: Tensor::new(order, &Device::Cpu)?,
+            inverse_block_order: Tensor::new(inverse, &Device::Cpu)?,
+            boundaries,
+        })
+    }
+
+    /// The ids, **already in window order**, as i64 `[axes, 1, patches]`.
+    pub fn ids(&self) -> &Tensor {
+        &self.ids
+    }
+
+    /// The u32 indices that put merged blocks in window order: transformers' `window_index`.
+    pub fn block_order(&self) -> &Tensor {
+        &self.block_order
+    }
+
+    /// The u32 indices that put the tower's merged output back in its first order.
+    pub fn inverse_block_order(&self) -> &Tensor {
+        &self.inverse_block_order
+    }
+
+    /// The patch at which each window starts, and then the total: transformers'
+    /// `cu_window_seqlens`.
+    pub fn boundaries(&self) -> &[usize] {
+        &self.boundaries
+    }
+}
