@@ -1,0 +1,27 @@
+//! Conventions that a `config.json` does not state.
+
+use serde::Serialize;
+
+/// Which way a pair turns as the position grows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Direction {
+    /// `(a, b)` becomes `(a cos - b sin, a sin + b cos)`, as in nearly every model.
+    #[default]
+    Counterclockwise,
+    /// `(a, b)` becomes `(a cos + b sin, b cos - a sin)`, as in nanochat.
+    Clockwise,
+}
+
+/// Which end of a head is rotated, where only part of it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RotarySlice {
+    /// The first channels, as in GPT-NeoX and Phi.
+    #[default]
+    Leading,
+    /// The last channels, as in DeepSeek V4.
+    Trailing,
+}

@@ -1,0 +1,183 @@
+//! The columns that describe how a family's layers differ, and the patterns that rows share.
+
+use super::row::setters;
+
+pub const FULL: &str = "full_attention";
+pub const SLIDING: &str = "sliding_attention";
+pub const INDEXED: &str = "indexed_attention";
+pub const LINEAR: &str = "linear_attention";
+pub const CONV: &str = "conv";
+
+/// Which attention layers are rotated.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rotated {
+    All,
+    Sliding,
+    /// The sliding layers, or all of them if `sliding_window` is null.
+    SlidingIfWindowed,
+    /// The sliding layers and Cohere's leading dense ones.
+    SlidingOrDense,
+    /// Those with a 1 in `no_rope_layers`.
+    ByNoRopeLayers,
+    /// Those without a 0 in `layer_rope_theta`, which by default has one at this interval,
+    /// counting back from the last layer.
+    ByLayerTheta {
+        skips_every: Option<usize>,
+    },
+}
+
+/// What a layer type makes of parameters that name no type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flat {
+    Ignores,
+    Takes,
+    /// Takes all but `rope_theta`, with these defaults (as JSON) for the rest.
+    KeepsTheta(&'static str),
+}
+
+/// Keys that size the heads of one layer type.
+#[derive(Clone, Copy, Debug)]
+pub enum OwnHead {
+    /// Gemma 4's `global_head_dim`.
+    Global,
+    /// The `swa_` sizes of dots3.
+    SlidingLatent,
+}
+
+/// The defaults of one layer type.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerType {
+    pub name: &'static str,
+    pub other_names: &'static [&'static str],
+    pub is_rotated: bool,
+    pub theta: f64,
+    /// The top-level key that gives its base in older files.
+    pub theta_key: Option<&'static str>,
+    pub is_theta_overlooked: bool,
+    pub partial: Option<f64>,
+    /// Its parameters in a file that has none for it, as JSON.
+    pub preset: &'static str,
+    pub flat: Flat,
+    pub own_head: Option<OwnHead>,
+}
+
+pub const fn layer(name: &'static str, theta: f64) -> LayerType {
+    LayerType {
+        name,
+        other_names: &[],
+        is_rotated: true,
+        theta,
+        theta_key: None,
+        is_theta_overlooked: false,
+        partial: None,
+        preset: "{}",
+        flat: Flat::Ignores,
+        own_head: None,
+    }
+}
+
+impl LayerType {
+    setters! {
+        also(names: &'static [&'static str]) { other_names: names }
+        unrotated() { is_rotated: false }
+        theta_key(key: &'static str) { theta_key: Some(key) }
+        theta_overlooked() { is_theta_overlooked: true }
+        partial(fraction: f64) { partial: Some(fraction) }
+        preset(json: &'static str) { preset: json }
+        takes_flat() { flat: Flat::Takes }
+        flat(flat: Flat) { flat: flat }
+        own_head(head: OwnHead) { own_head: Some(head) }
+    }
+}
+
+/// A layer's place in the stack.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub index: usize,
+    pub count: usize,
+    pub period: usize,
+}
+
+impl Slot {
+    /// The layer's index within its period.
+    pub fn phase(self) -> usize {
+        self.index % self.period
+    }
+
+    pub fn ends_period(self) -> bool {
+        self.phase() == self.period - 1
+    }
+
+    pub fn is_last(self) -> bool {
+        self.index == self.count - 1
+    }
+}
+
+/// The types of the layers in a file without `layer_types`.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    pub type_of: Option<fn(Slot) -> &'static str>,
+    pub period: usize,
+    pub period_key: Option<&'static str>,
+    /// A list of numbers that older files have instead, and the types for zero and for the rest.
+    pub older_list: Option<(&'static str, [&'static str; 2])>,
+    /// Whether the last layer has full attention, whatever the file says.
+    pub forces_last_full: bool,
+    /// Whether `layer_types` may run on, for layers that predict further tokens.
+    pub allows_extra_layers: bool,
+}
+
+impl Pattern {
+    pub const UNTYPED: Self = Self {
+        type_of: None,
+        period: 1,
+        period_key: None,
+        older_list: None,
+        forces_last_full: false,
+        allows_extra_layers: false,
+    };
+
+    setters! {
+        key(key: &'static str) { period_key: Some(key) }
+        older_list(key: &'static str, types: [&'static str; 2]) { older_list: Some((key, types)) }
+        forces_last_full() { forces_last_full: true }
+        allows_extra_layers() { allows_extra_layers: true }
+    }
+}
+
+pub const fn pattern(period: usize, type_of: fn(Slot) -> &'static str) -> Pattern {
+    Pattern {
+        type_of: Some(type_of),
+        period,
+        ..Pattern::UNTYPED
+    }
+}
+
+pub const fn full_if(is_full: bool) -> &'static str {
+    if is_full { FULL } else { SLIDING }
+}
+
+pub const ALL_FULL: Pattern = pattern(1, |_| FULL);
+
+/// `s s s F s s s F`
+pub const fn sliding_then_full(period: usize) -> Pattern {
+    pattern(period, |slot| full_if(slot.ends_period()))
+}
+
+/// `s s s F s s F`
+pub const fn sliding_then_full_and_last(period: usize) -> Pattern {
+    pattern(period, |slot| full_if(slot.ends_period() || slot.is_last()))
+}
+
+/// `F s s s F s s s`
+pub const fn full_then_sliding(period: usize) -> Pattern {
+    pattern(period, |slot| full_if(slot.phase() == 0))
+}
+
+/// `l l l F l l l F`
+pub const fn linear_then_full(period: usize) -> Pattern {
+    pattern(
+        period,
+        |slot| if slot.ends_period() { FULL } else { LINEAR },
+    )
+}

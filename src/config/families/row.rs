@@ -1,0 +1,253 @@
+//! The columns of the table of families.
+
+use super::layers::{LayerType, Pattern, Rotated};
+use crate::config::keys::RopeType;
+use crate::{AxialLayout, Direction, MropeLayout, Pairing, RotarySlice};
+
+pub type Keys = &'static [(&'static str, &'static str)];
+
+/// How the size of a head follows from the config.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Head {
+    /// `head_dim`, else `hidden_size / num_attention_heads`.
+    Split,
+    /// `hidden_size / num_attention_heads`, whatever `head_dim` says.
+    AlwaysSplit,
+    /// `head_dim`, else this.
+    Fixed(usize),
+    /// As `Fixed`, but a null `head_dim` asks for `Split`.
+    FixedUnlessNull(usize),
+    /// `qk_rope_head_dim`, else this.
+    Latent(usize),
+    /// `head_dim`, else twice `Split`, since attention reads two hidden states side by side.
+    Doubled,
+    /// `Split`, but of `embed_dim`: here `hidden_size` is the width of the output.
+    EmbedDim,
+    /// `AlwaysSplit`, divided by SAM 2's downsample rate.
+    Downsampled,
+    /// `hidden_size`, since the rotation comes before the split into heads.
+    Unsplit,
+}
+
+/// How the number of rotated channels is given.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Width {
+    /// By `partial_rotary_factor`.
+    Fraction,
+    /// By that, else by `rotary_dim`, else by this.
+    Channels(Option<usize>),
+    /// By CLVP's `projection_dim`.
+    FromProjection,
+    /// Not at all: q and k hold nothing but the rotated channels.
+    Whole,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Axes {
+    One,
+    /// With the default `mrope_section`.
+    Mrope(MropeLayout, [usize; 3]),
+    Axial(AxialLayout),
+}
+
+/// The key that decides whether the model uses RoPE at all.
+#[derive(Clone, Copy, Debug)]
+pub enum Switch {
+    None,
+    Flag {
+        key: &'static str,
+        on: bool,
+        default: bool,
+    },
+    /// `position_embedding_type` has to be this.
+    EmbeddingType(&'static str),
+    /// A null `rope_theta` switches it off.
+    NullTheta,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Family {
+    /// The model types that share the row, separated by spaces.
+    pub names: &'static str,
+    pub pairing: Pairing,
+    pub direction: Direction,
+    pub slice: RotarySlice,
+    pub axes: Axes,
+    pub head: Head,
+    pub width: Width,
+    pub switch: Switch,
+
+    pub hidden_size: usize,
+    pub heads: usize,
+    pub layer_count: usize,
+    pub max_len: Option<usize>,
+    /// A flag that replaces the length with this one.
+    pub long_context: Option<(&'static str, usize)>,
+    pub trained_len: Option<usize>,
+    pub theta: f64,
+    /// `None` where transformers ignores a partial factor unless there is scaling.
+    pub partial: Option<f64>,
+    /// The `rope_parameters` of a file that has none, as JSON.
+    pub preset: &'static str,
+
+    pub pattern: Pattern,
+    pub rotated: Rotated,
+    /// Empty unless layer types have defaults of their own.
+    pub layer_types: &'static [LayerType],
+    /// Whether transformers fills in missing and null entries of those, and merges in `rope_scaling`.
+    pub fills_entries: bool,
+    /// Pairs of a key and the list that gives it for each layer.
+    pub lists: Keys,
+    /// Whether only the layers in `rope_scaling_layers` are scaled.
+    pub scales_listed_layers: bool,
+
+    /// Pairs of a common key and the family's own name for it.
+    pub keys: Keys,
+    /// The keys that we read and transformers does not.
+    pub overlooked: &'static [&'static str],
+    pub only_types: Option<&'static [RopeType]>,
+    pub yarn_means_longrope: bool,
+    pub reads_rope_interleave: bool,
+    pub reads_alpha: bool,
+    pub reads_mscales: bool,
+    pub scales_softmax: bool,
+    pub sections_must_add_up: bool,
+    /// Whether the row stands for no model in particular.
+    pub is_generic: bool,
+    /// What else a port has to do.
+    pub reminder: Option<&'static str>,
+}
+
+/// A row that is Llama's in every column.
+pub const fn family(names: &'static str) -> Family {
+    Family {
+        names,
+        pairing: Pairing::HalfSplit,
+        direction: Direction::Counterclockwise,
+        slice: RotarySlice::Leading,
+        axes: Axes::One,
+        head: Head::Split,
+        width: Width::Fraction,
+        switch: Switch::None,
+        hidden_size: 4096,
+        heads: 32,
+        layer_count: 32,
+        max_len: Some(2048),
+        long_context: None,
+        trained_len: None,
+        theta: 1e4,
+        partial: None,
+        preset: "{}",
+        pattern: Pattern::UNTYPED,
+        rotated: Rotated::All,
+        layer_types: &[],
+        fills_entries: false,
+        lists: &[],
+        scales_listed_layers: false,
+        keys: &[],
+        overlooked: &[],
+        only_types: None,
+        yarn_means_longrope: false,
+        reads_rope_interleave: false,
+        reads_alpha: false,
+        reads_mscales: false,
+        scales_softmax: false,
+        sections_must_add_up: false,
+        is_generic: false,
+        reminder: None,
+    }
+}
+
+/// Defines `const` methods that each set some columns, so that a row reads as one line.
+macro_rules! setters {
+    ($($name:ident($($arg:ident: $ty:ty),*) { $($column:ident: $value:expr),* })*) => {
+        $(pub const fn $name(mut self, $($arg: $ty),*) -> Self {
+            $(self.$column = $value;)*
+            self
+        })*
+    };
+}
+pub(super) use setters;
+
+impl Family {
+    setters! {
+        interleaved() { pairing: Pairing::Interleaved }
+        pairing(pairing: Pairing) { pairing: pairing }
+        clockwise() { direction: Direction::Clockwise }
+        trailing() { slice: RotarySlice::Trailing }
+        mrope(layout: MropeLayout, section: [usize; 3]) { axes: Axes::Mrope(layout, section) }
+        axial(layout: AxialLayout) { axes: Axes::Axial(layout), max_len: None }
+        head(head: Head) { head: head }
+        latent(rope_dim: usize) { head: Head::Latent(rope_dim), width: Width::Whole, scales_softmax: true }
+        plain_softmax() { scales_softmax: false }
+        channels(default: Option<usize>) { width: Width::Channels(default) }
+        width(width: Width) { width: width }
+        switch(switch: Switch) { switch: switch }
+
+        sizes(hidden_size: usize, heads: usize) { hidden_size: hidden_size, heads: heads }
+        layers(count: usize) { layer_count: count }
+        length(max_len: usize) { max_len: Some(max_len) }
+        no_length() { max_len: None }
+        long_context(key: &'static str, max_len: usize) { long_context: Some((key, max_len)) }
+        trained_length(length: usize) { trained_len: Some(length) }
+        theta(theta: f64) { theta: theta }
+        partial(fraction: f64) { partial: Some(fraction) }
+        preset(json: &'static str) { preset: json }
+
+        pattern(pattern: Pattern) { pattern: pattern }
+        rotated(rule: Rotated) { rotated: rule }
+        layer_types(types: &'static [LayerType]) { layer_types: types }
+        fills_entries() { fills_entries: true }
+        lists(lists: Keys) { lists: lists }
+        scales_listed_layers() { scales_listed_layers: true }
+
+        keys(keys: Keys) { keys: keys }
+        overlooked(keys: &'static [&'static str]) { overlooked: keys }
+        only_types(types: &'static [RopeType]) { only_types: Some(types) }
+        yarn_means_longrope() { yarn_means_longrope: true }
+        reads_rope_interleave() { reads_rope_interleave: true }
+        reads_alpha() { reads_alpha: true }
+        reads_mscales() { reads_mscales: true }
+        sections_must_add_up() { sections_must_add_up: true }
+        generic() { is_generic: true, partial: Some(1.0), scales_softmax: true }
+        reminder(text: &'static str) { reminder: Some(text) }
+    }
+
+    pub fn own_keys(&self, key: &str) -> impl Iterator<Item = &'static str> {
+        let keys = self.keys.iter();
+        keys.filter_map(move |&(common, own)| (common == key).then_some(own))
+    }
+
+    /// The defaults of the layer type that goes by this name.
+    pub fn layer_type(&self, name: &str) -> Option<&'static LayerType> {
+        let mut types = self.layer_types.iter();
+        types.find(|known| known.name == name || known.other_names.contains(&name))
+    }
+
+    /// A layer type's name, and the others that mean the same.
+    pub fn spellings_of<'a>(&self, name: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
+        let others = self
+            .layer_type(name)
+            .map_or(&[][..], |known| known.other_names);
+        std::iter::once(name).chain(others.iter().map(|other| &**other))
+    }
+
+    /// Whether transformers ignores this top-level key.
+    pub fn overlooks(&self, key: &str) -> bool {
+        self.overlooked.contains(&key)
+    }
+
+    /// Whether transformers ignores this key of `rope_parameters`.
+    pub fn overlooks_parameter(&self, key: &str) -> bool {
+        !self.is_generic
+            && match key {
+                "alpha" => !self.reads_alpha,
+                "short_mscale" | "long_mscale" => !self.reads_mscales,
+                "long_factor" => self.reads_mscales,
+                "original_max_position_embeddings" => self.trained_len.is_some(),
+                "mrope_section" => !matches!(self.axes, Axes::Mrope(..)),
+                "mrope_layout" | "axial_layout" => true,
+                _ => self.overlooks("rope_parameters"),
+            }
+    }
+}

@@ -1,0 +1,136 @@
+//! Values that several rows share, or that are too long for one.
+
+use super::layers::*;
+use super::row::Keys;
+
+pub const WINDOW_PATTERN: &str = "sliding_window_pattern";
+
+pub const BLOCK_TYPES: Keys = &[("layer_types", "layers_block_type")];
+pub const DBRX_KEYS: Keys = &[
+    ("hidden_size", "d_model"),
+    ("num_attention_heads", "n_heads"),
+    ("num_hidden_layers", "n_layers"),
+    ("max_position_embeddings", "max_seq_len"),
+    ("rope_theta", "attn_config.rope_theta"),
+];
+pub const GPTJ_KEYS: Keys = &[
+    ("hidden_size", "n_embd"),
+    ("num_attention_heads", "n_head"),
+    ("num_hidden_layers", "n_layer"),
+    ("max_position_embeddings", "n_positions"),
+];
+pub const NEOX_KEYS: Keys = &[
+    ("rope_theta", "rotary_emb_base"),
+    ("partial_rotary_factor", "rotary_pct"),
+];
+
+pub const COMMON_KEYS: &[&str] = &["rope_theta", "partial_rotary_factor"];
+/// For models that predate `rope_parameters`, and have 10000 in their code.
+pub const FIXED_BASE: &[&str] = &["rope_theta", "partial_rotary_factor", "rope_parameters"];
+
+pub const HALF: &str = r#"{"partial_rotary_factor": 0.5}"#;
+pub const APERTUS: &str = r#"{"rope_type": "llama3", "rope_theta": 1.2e7, "factor": 8,
+    "original_max_position_embeddings": 8192, "low_freq_factor": 1, "high_freq_factor": 4}"#;
+pub const CWM: &str = r#"{"rope_type": "llama3", "rope_theta": 1e6, "factor": 16,
+    "original_max_position_embeddings": 8192, "low_freq_factor": 1, "high_freq_factor": 4}"#;
+pub const GPT_OSS: &str = r#"{"rope_type": "yarn", "factor": 32,
+    "original_max_position_embeddings": 4096, "truncate": false}"#;
+pub const HIGGS: &str = r#"{"rope_type": "llama3", "rope_theta": 5e5, "factor": 32,
+    "original_max_position_embeddings": 1024, "low_freq_factor": 0.125, "high_freq_factor": 0.5}"#;
+pub const MINISTRAL3: &str = r#"{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
+    "original_max_position_embeddings": 16384, "mscale": 1, "mscale_all_dim": 1}"#;
+pub const MISTRAL4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "factor": 128,
+    "original_max_position_embeddings": 8192, "mscale": 1, "mscale_all_dim": 1}"#;
+pub const MISTRAL_LARGE4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "factor": 2048,
+    "original_max_position_embeddings": 512, "attention_factor": 1}"#;
+
+pub const UNROTATED_FULL: LayerType = layer(FULL, 1e4).unrotated();
+
+pub const DEEPSEEK_V4: &[LayerType] = &[
+    layer("main", 1e4).also(&[SLIDING]).theta_key("rope_theta"),
+    layer("compress", 1.6e5)
+        .also(&[
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ])
+        .theta_key("compress_rope_theta")
+        .flat(Flat::KeepsTheta(r#"{"attention_factor": 1}"#)),
+];
+pub const DEEPSEEK_V4_PATTERN: Pattern = pattern(1, |_| "compress")
+    .older_list("compress_ratios", ["main", "compress"])
+    .allows_extra_layers();
+
+pub const DOTS3: &[LayerType] = &[
+    layer(INDEXED, 8e7)
+        .also(&[FULL])
+        .theta_key("rope_theta")
+        .takes_flat(),
+    layer(SLIDING, 8e7)
+        .theta_key("swa_rope_theta")
+        .preset(r#"{"rope_theta": 5e4}"#)
+        .own_head(OwnHead::SlidingLatent)
+        .takes_flat(),
+];
+pub const DOTS3_PATTERN: Pattern = pattern(4, |slot| match (slot.index, slot.phase()) {
+    (0, _) | (_, 1) => INDEXED,
+    _ => SLIDING,
+});
+
+pub const GEMMA3: &[LayerType] = &[
+    layer(FULL, 1e6).theta_key("rope_theta").takes_flat(),
+    layer(SLIDING, 1e4).theta_key("rope_local_base_freq"),
+];
+pub const GEMMA4: &[LayerType] = &[
+    layer(FULL, 1e6)
+        .preset(r#"{"rope_type": "proportional", "partial_rotary_factor": 0.25}"#)
+        .own_head(OwnHead::Global),
+    layer(SLIDING, 1e4),
+];
+
+pub const LFM3: &[LayerType] = &[
+    layer(FULL, 1e6).preset(r#"{"rope_type": "proportional", "partial_rotary_factor": 0.5}"#),
+    layer(SLIDING, 1e6).preset(r#"{"rope_theta": 1e4}"#),
+];
+pub const LFM3_PATTERN: Pattern = pattern(4, |slot| match (slot.index, slot.phase()) {
+    (_, 2) => FULL,
+    (1.., 0) => SLIDING,
+    _ => CONV,
+});
+
+pub const MODERNBERT: &[LayerType] = &[
+    layer(FULL, 1.6e5)
+        .theta_key("global_rope_theta")
+        .takes_flat(),
+    layer(SLIDING, 1e4)
+        .theta_key("local_rope_theta")
+        .takes_flat(),
+];
+pub const NEOMME: &[LayerType] = &[
+    layer(FULL, 1e6).theta_key("rope_theta").partial(0.25),
+    layer(SLIDING, 1e4).theta_key("rope_theta"),
+];
+pub const OLMO3: &[LayerType] = &[
+    layer(FULL, 5e5).theta_key("rope_theta").takes_flat(),
+    layer(SLIDING, 5e5)
+        .theta_key("rope_theta")
+        .theta_overlooked(),
+];
+pub const STEP3: &[LayerType] = &[
+    layer(FULL, 1e4).theta_key("rope_theta").takes_flat(),
+    layer(SLIDING, 1e4).theta_key("rope_theta"),
+];
+
+pub const QWEN3_NEXT_PATTERN: Pattern = linear_then_full(4).key("full_attention_interval");
+pub const QWEN4_PATTERN: Pattern =
+    pattern(4, |slot| if slot.ends_period() { INDEXED } else { LINEAR })
+        .key("full_attention_interval");
+
+/// `c c A c A c`
+pub fn between_convolutions(slot: Slot, attention: &'static str) -> &'static str {
+    let is_inner = slot.index > 0 && !slot.is_last();
+    if is_inner && slot.phase() == 0 {
+        attention
+    } else {
+        CONV
+    }
+}

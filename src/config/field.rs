@@ -1,0 +1,177 @@
+//! Values that remember where they were found, so that errors and notes can say so.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+
+use candle_core::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::Origin;
+use super::json::{self, MAX_WHOLE, Object};
+
+/// A JSON object and its place in the config.
+#[derive(Clone, Debug)]
+pub(super) struct Section<'a> {
+    pub object: &'a Object,
+    /// Dotted, and empty for the root.
+    pub path: String,
+    pub origin: Origin,
+}
+
+impl<'a> Section<'a> {
+    pub fn root(object: &'a Object, origin: Origin) -> Self {
+        Self {
+            object,
+            path: String::new(),
+            origin,
+        }
+    }
+
+    /// The value of a key, unless it is missing or null.
+    pub fn get(&self, key: &str) -> Option<Field<'a>> {
+        self.entry(key).filter(|field| !field.value.is_null())
+    }
+
+    /// The value of a key, null included.
+    pub fn entry(&self, key: &str) -> Option<Field<'a>> {
+        Some(Field {
+            value: Cow::Borrowed(self.object.get(key)?),
+            path: self.path_of(key),
+            origin: self.origin,
+        })
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.object.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn is_null(&self, key: &str) -> bool {
+        self.object.get(key).is_some_and(Value::is_null)
+    }
+
+    /// Every key whose value is not null.
+    pub fn fields(&self) -> impl Iterator<Item = (&'a str, Field<'a>)> {
+        let keys = self.object.keys();
+        keys.filter_map(|key| Some((key.as_str(), self.get(key)?)))
+    }
+
+    /// The object under a key, which may also be missing or null.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        let Some(field) = self.get(key) else {
+            return Ok(None);
+        };
+        match &self.object[key] {
+            Value::Object(object) => Ok(Some(Self {
+                object,
+                path: field.path,
+                origin: self.origin,
+            })),
+            _ => Err(field.must_be("an object")),
+        }
+    }
+
+    pub fn path_of(&self, key: &str) -> String {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        format!("{}{dot}{}", self.path, json::printable(key))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Field<'a> {
+    pub value: Cow<'a, Value>,
+    /// The dotted path of a stated value, the key of a default, or the formula of a derived one.
+    pub path: String,
+    pub origin: Origin,
+}
+
+impl Field<'_> {
+    pub fn new(origin: Origin, path: impl Into<String>, value: impl Into<Value>) -> Self {
+        Self {
+            value: Cow::Owned(value.into()),
+            path: path.into(),
+            origin,
+        }
+    }
+
+    pub fn into_owned(self) -> Field<'static> {
+        Field::new(self.origin, self.path, self.value.into_owned())
+    }
+
+    pub fn agrees_with(&self, other: &Field) -> bool {
+        match (self.value.as_f64(), other.value.as_f64()) {
+            (Some(a), Some(b)) => a == b,
+            _ => self.value == other.value,
+        }
+    }
+
+    /// An error of the form "`path` `complaint`".
+    pub fn error(&self, complaint: impl Display) -> Error {
+        let default = match self.origin {
+            Origin::Default => "the model's default ",
+            _ => "",
+        };
+        Error::Msg(format!("{default}{} {complaint}", self.path)).bt()
+    }
+
+    pub fn must_be(&self, rule: impl Display) -> Error {
+        let got = json::quote(&self.value);
+        self.error(format_args!("must be {rule}, got {got}"))
+    }
+
+    pub fn positive(&self) -> Result<f64> {
+        let number = self.value.as_f64().filter(|&x| x > 0.0);
+        number.ok_or_else(|| self.must_be("a finite number above 0"))
+    }
+
+    pub fn non_negative(&self) -> Result<f64> {
+        let number = self.value.as_f64().filter(|&x| x >= 0.0);
+        number.ok_or_else(|| self.must_be("a finite number of at least 0"))
+    }
+
+    pub fn whole(&self, min: usize, max: usize) -> Result<usize> {
+        let allowed = |x: &f64| x.fract() == 0.0 && (min as f64..=max as f64).contains(x);
+        let number = self.value.as_f64().filter(allowed).map(|x| x as usize);
+        number.ok_or_else(|| self.must_be(format_args!("a whole number from {min} to {max}")))
+    }
+
+    /// A size or length.
+    pub fn count(&self) -> Result<usize> {
+        self.whole(1, MAX_WHOLE as usize)
+    }
+
+    pub fn boolean(&self) -> Result<bool> {
+        let flag = self.value.as_bool();
+        flag.ok_or_else(|| self.must_be("true or false"))
+    }
+
+    pub fn text(&self) -> Result<&str> {
+        self.value.as_str().ok_or_else(|| self.must_be("a string"))
+    }
+
+    /// One of the variants of an enum.
+    pub fn variant<T: DeserializeOwned>(&self) -> Result<T> {
+        let name = Value::from(json::printable(self.text()?));
+        T::deserialize(name).map_err(|error| self.error(format_args!("is an {error}")))
+    }
+
+    /// Reads each item of a list of at most `max_len`.
+    pub fn list<T>(&self, max_len: usize, read: impl Fn(Field) -> Result<T>) -> Result<Vec<T>> {
+        let items = self
+            .value
+            .as_array()
+            .ok_or_else(|| self.must_be("a list"))?;
+        if items.len() > max_len {
+            let got = items.len();
+            return Err(self.error(format_args!(
+                "may have at most {max_len} entries, got {got}"
+            )));
+        }
+        let item = |(index, value)| Field {
+            value: Cow::Borrowed(value),
+            path: format!("{}[{index}]", self.path),
+            origin: self.origin,
+        };
+        items.iter().enumerate().map(item).map(read).collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! JSON as Python writes it.
+
+use candle_core::{Result, bail};
+use jiter::{Jiter, JiterError, Peek};
+use serde_json::Value;
+
+pub(super) type Object = serde_json::Map<String, Value>;
+
+const MAX_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 64;
+const MAX_CONFLICTS: usize = 1000;
+/// Up to here an `f64` holds every whole number.
+pub(super) const MAX_WHOLE: f64 = (1u64 << 53) as f64;
+
+#[derive(Debug, Default)]
+pub(super) struct Document {
+    pub root: Object,
+    /// The paths of keys that are given twice with different values. As in Python, the last wins.
+    pub conflicts: Vec<String>,
+}
+
+impl Document {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        if json.len() > MAX_BYTES {
+            let (limit, got) = (MAX_BYTES >> 20, json.len());
+            bail!("a config may be at most {limit} MiB, got {got} bytes")
+        }
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        if let Err(error) = std::str::from_utf8(json) {
+            bail!("a config must be saved as UTF-8: {error}")
+        }
+        let mut builder = Builder {
+            jiter: Jiter::new(json).with_allow_inf_nan(),
+            path: Vec::new(),
+            conflicts: Vec::new(),
+        };
+        match builder.document() {
+            Ok(Value::Object(root)) => Ok(Self {
+                root,
+                conflicts: builder.conflicts,
+            }),
+            Ok(other) => bail!("a config must be a JSON object, got {}", quote(&other)),
+            Err(Failure::Syntax(error)) => {
+                bail!("invalid JSON: {}", error.description(&builder.jiter))
+            }
+            Err(Failure::Limit(limit, what)) => {
+                let position = builder.jiter.current_position();
+                bail!("a config may have at most {limit} {what}, got more at {position}")
+            }
+        }
+    }
+}
+
+enum Failure {
+    Syntax(JiterError),
+    Limit(usize, &'static str),
+}
+
+impl From<JiterError> for Failure {
+    fn from(error: JiterError) -> Self {
+        Self::Syntax(error)
+    }
+}
+
+/// Builds values from the parser's events, as its own tree refuses integers beyond `i64`.
+struct Builder<'a> {
+    jiter: Jiter<'a>,
+    path: Vec<String>,
+    conflicts: Vec<String>,
+}
+
+impl Builder<'_> {
+    fn document(&mut self) -> std::result::Result<Value, Failure> {
+        let first = self.jiter.peek()?;
+        let value = self.value(first, 0)?;
+        self.jiter.finish()?;
+        Ok(value)
+    }
+
+    fn value(&mut self, peek: Peek, depth: usize) -> std::result::Result<Value, Failure> {
+        Ok(match peek {
+            Peek::Array | Peek::Object if depth == MAX_DEPTH => {
+                return Err(Failure::Limit(MAX_DEPTH, "levels of nesting"));
+            }
+            Peek::Array => self.array(depth + 1)?,
+            Peek::Object => self.object(depth + 1)?,
+            Peek::Null => self.jiter.known_null().map(|()| Value::Null)?,
+            Peek::True | Peek::False => self.jiter.known_bool(peek)?.into(),
+            Peek::String => self.jiter.known_str()?.into(),
+            _ => number(self.jiter.known_float(peek)?),
+        })
+    }
+
+    fn array(&mut self, depth: usize) -> std::result::Result<Value, Failure> {
+        let mut items = Vec::new();
+        let mut next = self.jiter.known_array()?;
+        while let Some(peek) = next {
+            items.push(self.value(peek, depth)?);
+            next = self.jiter.array_step()?;
+        }
+        Ok(items.into())
+    }
+
+    fn object(&mut self, depth: usize) -> std::result::Result<Value, Failure> {
+        let mut object = Object::new();
+        let mut next = self.jiter.known_object()?.map(str::to_owned);
+        while let Some(key) = next {
+            self.path.push(printable(&key));
+            let peek = self.jiter.peek()?;
+            let value = self.value(peek, depth)?;
+            if object.get(&key).is_some_and(|earlier| *earlier != value) {
+                if self.conflicts.len() == MAX_CONFLICTS {
+                    return Err(Failure::Limit(MAX_CONFLICTS, "repeated keys"));
+                }
+                self.conflicts.push(self.path.join("."));
+            }
+            self.path.pop();
+            object.insert(key, value);
+            next = self.jiter.next_key()?.map(str::to_owned);
+        }
+        Ok(object.into())
+    }
+}
+
+/// A number in one form, so that `8192.0` equals `8192`. JSON has no NaN or infinity, so those
+/// become their names, which every key that needs a number refuses.
+pub(super) fn number(x: f64) -> Value {
+    match x {
+        f64::INFINITY => "Infinity".into(),
+        f64::NEG_INFINITY => "-Infinity".into(),
+        _ if x.is_nan() => "NaN".into(),
+        _ if x.fract() == 0.0 && x.abs() <= MAX_WHOLE => (x as i64).into(),
+        _ => x.into(),
+    }
+}
+
+/// Parses an object from the table of families, all of which the tests load.
+pub(super) fn literal(json: &str) -> Result<Object> {
+    Ok(Document::parse(json.as_bytes())?.root)
+}
+
+/// A value as an error message shows it.
+pub(super) fn quote(value: &Value) -> String {
+    printable(&value.to_string())
+}
+
+/// Text from a file, made fit for a one-line message.
+pub(super) fn printable(text: &str) -> String {
+    const MAX_CHARS: usize = 80;
+    let mut chars = text.chars();
+    let mut shown = String::new();
+    for c in chars.by_ref().take(MAX_CHARS) {
+        match c {
+            '"' | '\'' | '\\' => shown.push(c),
+            _ => shown.extend(c.escape_debug()),
+        }
+    }
+    if chars.next().is_some() {
+        shown.push('…');
+    }
+    shown
+}

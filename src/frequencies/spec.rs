@@ -1,0 +1,120 @@
+//! One checked rotation, as a function of the sequence length.
+
+use candle_core::Result;
+
+use super::Frequencies;
+use super::dynamic::Dynamic;
+use super::llama3::Llama3;
+use super::longrope::LongRope;
+use super::proportional::Proportional;
+use super::yarn::Yarn;
+use crate::Pairing;
+
+/// How a rope type changes the unscaled frequencies.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Scaling {
+    None,
+    Linear { factor: f64 },
+    Dynamic(Dynamic),
+    Yarn(Yarn),
+    LongRope(LongRope),
+    Llama3(Llama3),
+    Proportional(Proportional),
+}
+
+impl Scaling {
+    fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
+        match self {
+            Self::None => frequency,
+            Self::Linear { factor } => frequency / factor,
+            Self::Dynamic(dynamic) => dynamic.scale(pair, frequency, seq_len),
+            Self::Yarn(yarn) => yarn.scale(pair, frequency),
+            Self::LongRope(longrope) => longrope.scale(pair, frequency, seq_len),
+            Self::Llama3(llama3) => llama3.scale(frequency),
+            Self::Proportional(proportional) => proportional.scale(pair, frequency),
+        }
+    }
+}
+
+/// A value that changes once the sequence is longer than `threshold`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LengthSwitch<T> {
+    pub threshold: usize,
+    pub short: T,
+    pub long: T,
+}
+
+impl<T: PartialEq> LengthSwitch<T> {
+    pub fn constant(value: T) -> Self
+    where
+        T: Clone,
+    {
+        Self {
+            threshold: usize::MAX,
+            short: value.clone(),
+            long: value,
+        }
+    }
+
+    pub fn at(&self, seq_len: usize) -> &T {
+        if seq_len > self.threshold {
+            &self.long
+        } else {
+            &self.short
+        }
+    }
+
+    fn has_changed(&self, seq_len: usize) -> bool {
+        seq_len > self.threshold && self.short != self.long
+    }
+}
+
+/// Everything that an embedding needs to know about one rotation.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Spec {
+    pub head_dim: usize,
+    /// The first rotated channel.
+    pub rotary_start: usize,
+    pub pairing: Pairing,
+    /// 1, or -1 where pairs turn the other way.
+    pub sign: f64,
+    pub max_position_embeddings: Option<usize>,
+    pub unscaled: Frequencies,
+    pub scaling: Scaling,
+    pub attention_factor: LengthSwitch<f64>,
+}
+
+impl Spec {
+    /// The frequencies for a sequence whose largest position is `seq_len - 1`.
+    pub fn frequencies(&self, seq_len: usize) -> Frequencies {
+        let mut frequencies = self.unscaled.clone();
+        for (pair, frequency) in frequencies.inv_freq.iter_mut().enumerate() {
+            *frequency = self.scaling.scale(pair, *frequency, seq_len);
+        }
+        frequencies.attention_factor = *self.attention_factor.at(seq_len);
+        frequencies
+    }
+
+    pub fn depends_on_length(&self) -> bool {
+        self.regime(usize::MAX) != 0
+    }
+
+    /// A key that two lengths share when they have the same frequencies; 0 for those of length 1.
+    pub fn regime(&self, seq_len: usize) -> usize {
+        match &self.scaling {
+            Scaling::Dynamic(dynamic) if dynamic.has_grown(seq_len) => seq_len,
+            Scaling::LongRope(longrope) if longrope.divisors.has_changed(seq_len) => 1,
+            _ => usize::from(self.attention_factor.has_changed(seq_len)),
+        }
+    }
+
+    /// Fails if values that are each valid combine into an unusable frequency or factor.
+    pub fn check_range(&self) -> Result<()> {
+        // Every scaling is monotonic in the length, so the two ends bound all lengths.
+        for seq_len in [1, usize::MAX] {
+            let scaled = self.frequencies(seq_len);
+            Frequencies::new(scaled.inv_freq)?.with_attention_factor(scaled.attention_factor)?;
+        }
+        Ok(())
+    }
+}
