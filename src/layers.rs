@@ -1,0 +1,1 @@
+//! An embedding for each layer of a model.

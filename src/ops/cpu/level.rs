@@ -1,0 +1,95 @@
+//! Picks an instruction set at run time, and runs a kernel compiled for it.
+
+use std::sync::OnceLock;
+
+use candle_core::{Result, bail};
+
+use super::vector::{Scalar, Vector};
+
+/// Names a lower level than the best, to measure or to rule out an instruction set.
+const OVERRIDE: &str = "CANDLE_ROPE_SIMD";
+
+/// Work that can be compiled for any vector type.
+pub(super) trait Kernel {
+    /// Must be `#[inline(always)]`, to take on the target features of its caller.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must support `V`, and the implementor's own contract must hold.
+    unsafe fn run<V: Vector<Float = f32>>(self);
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::ops) struct Level(InstructionSet);
+
+#[derive(Clone, Copy, Debug)]
+enum InstructionSet {
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+}
+
+impl Level {
+    /// Every level of this CPU with its name, the best first.
+    pub fn available() -> Vec<(&'static str, Self)> {
+        let mut levels = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            if has!("avx2") && has!("fma") && has!("f16c") {
+                if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+                    levels.push(("avx512", Self(InstructionSet::Avx512)));
+                }
+                levels.push(("avx2", Self(InstructionSet::Avx2)));
+            }
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            levels.push(("neon", Self(InstructionSet::Neon)));
+        }
+        levels.push(("scalar", Self(InstructionSet::Scalar)));
+        levels
+    }
+
+    pub fn best() -> Result<Self> {
+        static BEST: OnceLock<std::result::Result<Level, String>> = OnceLock::new();
+        let chosen = BEST.get_or_init(|| {
+            let levels = Self::available();
+            let Some(wanted) = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty()) else {
+                return Ok(levels[0].1);
+            };
+            let level = levels.iter().find(|(name, _)| wanted == *name);
+            level.map(|(_, level)| *level).ok_or_else(|| {
+                let names: Vec<_> = levels.iter().map(|(name, _)| name).collect();
+                format!("{OVERRIDE} must be one of {names:?} on this CPU, got {wanted:?}")
+            })
+        });
+        match chosen {
+            Ok(level) => Ok(*level),
+            Err(message) => bail!("rope: {message}"),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The kernel's own contract must hold.
+    pub(super) unsafe fn run(self, kernel: impl Kernel) {
+        // SAFETY: only `available` makes a `Level`, after finding the features that it needs.
+        unsafe {
+            match self.0 {
+                InstructionSet::Scalar => kernel.run::<Scalar<f32>>(),
+                #[cfg(target_arch = "x86_64")]
+                InstructionSet::Avx2 => super::x86::run_avx2(kernel),
+                #[cfg(target_arch = "x86_64")]
+                InstructionSet::Avx512 => super::x86::run_avx512(kernel),
+                #[cfg(target_arch = "aarch64")]
+                InstructionSet::Neon => kernel.run::<super::neon::Neon>(),
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The NEON vector. It treats bf16 as the x86 vectors do, with no case for NaN.
+
+use std::arch::aarch64::*;
+use std::mem::transmute;
+
+use candle_core::DType;
+
+use super::vector::{Element, Scalar, Vector, arithmetic};
+
+#[derive(Clone, Copy)]
+pub(super) struct Neon(float32x4_t);
+
+impl Neon {
+    // The f16 casts are transmutes because `vreinterpret_f16_u16` asks for the fp16 feature, which
+    // the conversions themselves do not need.
+
+    #[inline(always)]
+    unsafe fn widen<T: Element>(bits: uint16x4_t) -> Self {
+        // SAFETY: the contract of `Vector`; both sides of the transmute are four 16-bit lanes.
+        Self(unsafe {
+            match T::DTYPE {
+                DType::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(bits)),
+                _ => vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(bits)),
+            }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<T: Element>(self) -> uint16x4_t {
+        // SAFETY: the contract of `Vector`; both sides of the transmute are four 16-bit lanes.
+        unsafe {
+            match T::DTYPE {
+                DType::BF16 => {
+                    let bits = vreinterpretq_u32_f32(self.0);
+                    let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
+                    vaddhn_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7fff))
+                }
+                _ => transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(self.0)),
+            }
+        }
+    }
+}
+
+impl Vector for Neon {
+    type Float = f32;
+    type Narrower = Scalar<f32>;
+    const LANES: usize = 4;
+
+    arithmetic!(
+        vdupq_n_f32,
+        vmulq_f32,
+        |a, b, addend| vfmaq_f32(addend, a, b),
+        |a, b, subtrahend| vfmaq_f32(vnegq_f32(subtrahend), a, b)
+    );
+
+    #[inline(always)]
+    unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
+        // SAFETY: the trait's contract; each arm reads 4 elements.
+        unsafe {
+            match T::DTYPE {
+                DType::F32 => Self(vld1q_f32(from.cast())),
+                _ => Self::widen::<T>(vld1_u16(from.cast())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
+        // SAFETY: the trait's contract; each arm writes 4 elements.
+        unsafe {
+            match T::DTYPE {
+                DType::F32 => vst1q_f32(to.cast(), self.0),
+                _ => vst1_u16(to.cast(), self.narrow::<T>()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs<T: Element<Float = f32>>(from: *const T) -> (Self, Self) {
+        // SAFETY: the trait's contract; each branch reads 8 elements.
+        unsafe {
+            if T::DTYPE == DType::F32 {
+                let float32x4x2_t(a, b) = vld2q_f32(from.cast());
+                (Self(a), Self(b))
+            } else {
+                let uint16x4x2_t(a, b) = vld2_u16(from.cast());
+                (Self::widen::<T>(a), Self::widen::<T>(b))
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_pairs<T: Element<Float = f32>>(a: Self, b: Self, to: *mut T) {
+        // SAFETY: the trait's contract; each arm writes 8 elements.
+        unsafe {
+            match T::DTYPE {
+                DType::F32 => vst2q_f32(to.cast(), float32x4x2_t(a.0, b.0)),
+                _ => vst2_u16(to.cast(), uint16x4x2_t(a.narrow::<T>(), b.narrow::<T>())),
+            }
+        }
+    }
+}

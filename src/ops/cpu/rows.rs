@@ -1,0 +1,185 @@
+//! Fills a table with cosines and sines. `kernels/rope.h` does the same arithmetic on GPUs.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use candle_core::{DType, Result};
+
+use super::level::{Kernel, Level};
+use super::memory::Addresses;
+use super::vector::Vector;
+use super::{addresses, for_ranges};
+use crate::ops::rows::{Angles, IdKind, RowsPlan, slot};
+use crate::ops::storage::Buffers;
+
+/// Pairs whose phases are found together, so that their sines can be vectorised.
+const CHUNK: usize = 64;
+const TWO_TO_32: f32 = 4_294_967_296.0;
+
+pub(in crate::ops) fn rows(
+    level: Level,
+    plan: &RowsPlan,
+    angles: &Angles,
+    buffers: &mut Buffers,
+) -> Result<()> {
+    let dtype = buffers.get(slot::TABLE)?.dtype();
+    let addresses = &addresses(buffers);
+    let rows = plan.batch * plan.tokens;
+    for_ranges(rows, 2 * rows * plan.pairs * dtype.size_in_bytes(), |rows| {
+        let fill = Fill { plan, angles, addresses, dtype, rows };
+        // SAFETY: the plan was checked against these buffers, which stay locked until we return,
+        // and no two ranges share a row.
+        unsafe { level.run(fill) }
+    });
+    Ok(())
+}
+
+/// To run it, `addresses` must hold the plan's ids and a table of `dtype`, in which nothing else
+/// touches `rows`.
+struct Fill<'a> {
+    plan: &'a RowsPlan,
+    angles: &'a Angles,
+    addresses: &'a Addresses,
+    dtype: DType,
+    rows: Range<usize>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Position {
+    whole: i64,
+    /// In `-1..1`.
+    fraction: f32,
+}
+
+impl Kernel for Fill<'_> {
+    /// The loops are plain, and are vectorised by the compiler under the caller's features.
+    #[inline(always)]
+    unsafe fn run<V: Vector<Float = f32>>(self) {
+        let (mut one, mut several);
+        let positions: &mut [Position] = if self.plan.axis_stride == 0 {
+            one = [Position::default()];
+            &mut one
+        } else {
+            several = vec![Position::default(); self.angles.axis_count];
+            &mut several
+        };
+        for row in self.rows.clone() {
+            // SAFETY: the type's contract.
+            unsafe {
+                for (axis, position) in positions.iter_mut().enumerate() {
+                    *position = self.position(axis, row);
+                }
+                match self.dtype {
+                    DType::F64 => fill_f64(self.angles, positions, self.row(row)),
+                    _ => fill_f32(self.angles, positions, self.row(row)),
+                }
+            }
+        }
+    }
+}
+
+/// The cosines and the sines of one token.
+type Row<'a, F> = [&'a mut [MaybeUninit<F>]; 2];
+
+impl Fill<'_> {
+    /// # Safety
+    ///
+    /// The type's contract must hold, with `row` in `rows` and `axis` among the ids' axes.
+    #[inline(always)]
+    unsafe fn position(&self, axis: usize, row: usize) -> Position {
+        let Self { plan, addresses, .. } = self;
+        let (batch, token) = (row / plan.tokens, row % plan.tokens);
+        let index = plan.id_offset
+            + axis * plan.axis_stride
+            + batch * plan.batch_stride
+            + token * plan.token_stride;
+        // SAFETY: the caller's contract.
+        let (whole, fraction) = unsafe {
+            match plan.id_kind {
+                IdKind::Absent => (0, 0.0),
+                IdKind::U32 => (addresses.of::<u32>(slot::IDS).add(index).read().into(), 0.0),
+                IdKind::I64 => (addresses.of::<i64>(slot::IDS).add(index).read(), 0.0),
+                IdKind::F32 => {
+                    let id = addresses.of::<f32>(slot::IDS).add(index).read();
+                    (id as i64, id.fract())
+                }
+            }
+        };
+        let whole = (plan.step * token as i64).wrapping_add(plan.start).wrapping_add(whole);
+        Position { whole, fraction }
+    }
+
+    /// # Safety
+    ///
+    /// The type's contract must hold, with `row` in `rows`, asked for once, and `F` the dtype.
+    #[inline(always)]
+    unsafe fn row<'a, F>(&self, row: usize) -> Row<'a, F> {
+        let RowsPlan { batch, tokens, pairs, .. } = *self.plan;
+        let table = self.addresses.of::<MaybeUninit<F>>(slot::TABLE);
+        // SAFETY: the caller's contract.
+        [row, batch * tokens + row]
+            .map(|row| unsafe { std::slice::from_raw_parts_mut(table.add(row * pairs), pairs) })
+    }
+}
+
+fn fill_f64(angles: &Angles, positions: &[Position], [cos, sin]: Row<f64>) {
+    for (pair, (radians, axis)) in angles.radians.iter().zip(&angles.axes).enumerate() {
+        let position = positions.get(*axis).unwrap_or(&positions[0]);
+        let angle = (position.whole as f64 + f64::from(position.fraction)) * radians;
+        cos[pair].write(angle.cos());
+        sin[pair].write(angle.sin());
+    }
+}
+
+#[inline(always)]
+fn fill_f32(angles: &Angles, positions: &[Position], [cos, sin]: Row<f32>) {
+    let mut phases = [0; CHUNK];
+    for (chunk, (cos, sin)) in cos.chunks_mut(CHUNK).zip(sin.chunks_mut(CHUNK)).enumerate() {
+        let pairs = chunk * CHUNK..chunk * CHUNK + cos.len();
+        let steps = angles.fine[pairs.clone()].iter().zip(&angles.coarse[pairs.clone()]);
+        if let [position] = positions {
+            for (slot, (fine, coarse)) in phases.iter_mut().zip(steps) {
+                *slot = phase(*position, *fine, *coarse);
+            }
+        } else {
+            for ((slot, (fine, coarse)), axis) in phases.iter_mut().zip(steps).zip(&angles.axes[pairs]) {
+                *slot = phase(positions[*axis], *fine, *coarse);
+            }
+        }
+        for ((cos, sin), phase) in cos.iter_mut().zip(sin).zip(&phases) {
+            let (c, s) = cos_sin(*phase);
+            cos.write(c);
+            sin.write(s);
+        }
+    }
+}
+
+/// The angle in units of 2^-32 turn.
+#[inline(always)]
+fn phase(position: Position, fine: u64, coarse: u64) -> u32 {
+    let mut phase = (position.whole as u64).wrapping_mul(fine);
+    if position.fraction != 0.0 {
+        let fraction = (position.fraction * TWO_TO_32) as i64;
+        phase = phase.wrapping_add((fraction as u64).wrapping_mul(coarse));
+    }
+    (phase >> 32) as u32
+}
+
+/// Taylor series about the nearest quarter turn, where their own error is below 2e-9.
+#[inline(always)]
+fn cos_sin(phase: u32) -> (f32, f32) {
+    let quarter = phase.wrapping_add(1 << 29) >> 30;
+    let x = phase.wrapping_sub(quarter << 30) as i32 as f32 * (std::f32::consts::TAU / TWO_TO_32);
+    let x2 = x * x;
+    let mut sin = x2.mul_add(1.0 / 362_880.0, -1.0 / 5040.0);
+    sin = x2.mul_add(sin, 1.0 / 120.0);
+    sin = x2.mul_add(sin, -1.0 / 6.0);
+    sin = (x * x2).mul_add(sin, x);
+    let mut cos = x2.mul_add(-1.0 / 3_628_800.0, 1.0 / 40_320.0);
+    cos = x2.mul_add(cos, -1.0 / 720.0);
+    cos = x2.mul_add(cos, 1.0 / 24.0);
+    cos = x2.mul_add(cos, -0.5);
+    cos = x2.mul_add(cos, 1.0);
+    let (cos, sin) = if quarter & 1 == 0 { (cos, sin) } else { (-sin, cos) };
+    if quarter & 2 == 0 { (cos, sin) } else { (-cos, -sin) }
+}

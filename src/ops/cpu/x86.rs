@@ -1,0 +1,244 @@
+//! AVX2 and AVX-512 vectors.
+//!
+//! A bf16 is the upper half of an f32, so a 32-bit lane holds an interleaved pair with no shuffle.
+//! Rounding to bf16 has no case for NaN: tables are finite, so a NaN here comes from a bf16 input
+//! or from the CPU, and has no low bits that could carry.
+
+use std::arch::x86_64::*;
+
+use candle_core::DType;
+
+use super::level::Kernel;
+use super::vector::{Element, Scalar, Vector, arithmetic};
+
+const UPPER_HALF: i32 = 0xffff_0000_u32 as i32;
+
+/// # Safety
+///
+/// The kernel's own contract must hold.
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(super) unsafe fn run_avx2(kernel: impl Kernel) {
+    // SAFETY: these features are what `Avx2` needs.
+    unsafe { kernel.run::<Avx2>() }
+}
+
+/// # Safety
+///
+/// The kernel's own contract must hold.
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+pub(super) unsafe fn run_avx512(kernel: impl Kernel) {
+    // SAFETY: these features are what `Avx512` and its narrower `Avx2` need.
+    unsafe { kernel.run::<Avx512>() }
+}
+
+#[derive(Clone, Copy)]
+struct Avx2(__m256);
+
+impl Avx2 {
+    /// Leaves the nearest bf16 in the upper half of each lane.
+    #[inline(always)]
+    unsafe fn round_to_bf16(self) -> __m256i {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            let bits = _mm256_castps_si256(self.0);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd)
+        }
+    }
+
+    /// Swaps the middle two of the four 64-bit quarters.
+    #[inline(always)]
+    unsafe fn swap_middle(lanes: __m256) -> __m256 {
+        // SAFETY: the contract of `Vector`.
+        unsafe { _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(lanes))) }
+    }
+}
+
+impl Vector for Avx2 {
+    type Float = f32;
+    type Narrower = Scalar<f32>;
+    const LANES: usize = 8;
+
+    arithmetic!(_mm256_set1_ps, _mm256_mul_ps, _mm256_fmadd_ps, _mm256_fmsub_ps);
+
+    #[inline(always)]
+    unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
+        // SAFETY: the trait's contract; each arm reads 8 elements.
+        Self(unsafe {
+            match T::DTYPE {
+                DType::BF16 => {
+                    let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
+                }
+                DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                _ => _mm256_loadu_ps(from.cast()),
+            }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
+        // SAFETY: the trait's contract; each arm writes 8 elements.
+        unsafe {
+            match T::DTYPE {
+                DType::BF16 => {
+                    let upper_halves = _mm256_set1_epi64x(0x0f0e_0b0a_0706_0302);
+                    let packed = _mm256_shuffle_epi8(self.round_to_bf16(), upper_halves);
+                    let joined = _mm256_permute4x64_epi64::<0b10_00>(packed);
+                    _mm_storeu_si128(to.cast(), _mm256_castsi256_si128(joined));
+                }
+                DType::F16 => {
+                    _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+                }
+                _ => _mm256_storeu_ps(to.cast(), self.0),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs<T: Element<Float = f32>>(from: *const T) -> (Self, Self) {
+        // SAFETY: the trait's contract; each branch reads 16 elements.
+        unsafe {
+            if T::DTYPE == DType::BF16 {
+                let pairs = _mm256_loadu_si256(from.cast());
+                let a = _mm256_slli_epi32::<16>(pairs);
+                let b = _mm256_and_si256(pairs, _mm256_set1_epi32(UPPER_HALF));
+                return (Self(_mm256_castsi256_ps(a)), Self(_mm256_castsi256_ps(b)));
+            }
+            let (low, high) = (Self::load(from).0, Self::load(from.add(8)).0);
+            let a = _mm256_shuffle_ps::<0b10_00_10_00>(low, high);
+            let b = _mm256_shuffle_ps::<0b11_01_11_01>(low, high);
+            (Self(Self::swap_middle(a)), Self(Self::swap_middle(b)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_pairs<T: Element<Float = f32>>(a: Self, b: Self, to: *mut T) {
+        // SAFETY: the trait's contract; each branch writes 16 elements.
+        unsafe {
+            if T::DTYPE == DType::BF16 {
+                let a = _mm256_srli_epi32::<16>(a.round_to_bf16());
+                let pairs = _mm256_blend_epi16::<0b1010_1010>(a, b.round_to_bf16());
+                return _mm256_storeu_si256(to.cast(), pairs);
+            }
+            let (a, b) = (Self::swap_middle(a.0), Self::swap_middle(b.0));
+            Self(_mm256_unpacklo_ps(a, b)).store(to);
+            Self(_mm256_unpackhi_ps(a, b)).store(to.add(8));
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Avx512(__m512);
+
+/// A register of permutation indices, `$index` for each lane `$lane`.
+macro_rules! indices {
+    ($type:ty, |$lane:ident| $index:expr) => {
+        const {
+            let mut indices = [0; 64 / size_of::<$type>()];
+            let mut $lane = 0;
+            while $lane < indices.len() {
+                indices[$lane] = $index as $type;
+                $lane += 1;
+            }
+            // SAFETY: both are 64 bytes of plain integers.
+            unsafe { std::mem::transmute::<[$type; 64 / size_of::<$type>()], __m512i>(indices) }
+        }
+    };
+}
+
+const EVEN_LANES: __m512i = indices!(u32, |lane| 2 * lane);
+const ODD_LANES: __m512i = indices!(u32, |lane| 2 * lane + 1);
+const ZIP_LOW: __m512i = indices!(u32, |lane| lane / 2 + lane % 2 * 16);
+const ZIP_HIGH: __m512i = indices!(u32, |lane| 8 + lane / 2 + lane % 2 * 16);
+const SPREAD_WORDS: __m512i = indices!(u16, |word| word / 2);
+const UPPER_WORDS: __m512i = indices!(u16, |word| (2 * word + 1) % 32);
+const ZIP_UPPER_WORDS: __m512i = indices!(u16, |word| (word | 1) + word % 2 * 32);
+
+impl Avx512 {
+    /// Leaves the nearest bf16 in the upper half of each lane.
+    #[inline(always)]
+    unsafe fn round_to_bf16(self) -> __m512i {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            let bits = _mm512_castps_si512(self.0);
+            let odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x1_0000));
+            let tie_down = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
+            _mm512_mask_add_epi32(tie_down, odd, bits, _mm512_set1_epi32(0x8000))
+        }
+    }
+}
+
+impl Vector for Avx512 {
+    type Float = f32;
+    type Narrower = Avx2;
+    const LANES: usize = 16;
+
+    arithmetic!(_mm512_set1_ps, _mm512_mul_ps, _mm512_fmadd_ps, _mm512_fmsub_ps);
+
+    #[inline(always)]
+    unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
+        // SAFETY: the trait's contract; each arm reads 16 elements.
+        Self(unsafe {
+            match T::DTYPE {
+                DType::BF16 => {
+                    let words = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
+                    let wide = _mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, SPREAD_WORDS, words);
+                    _mm512_castsi512_ps(wide)
+                }
+                DType::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+                _ => _mm512_loadu_ps(from.cast()),
+            }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
+        // SAFETY: the trait's contract; each arm writes 16 elements.
+        unsafe {
+            match T::DTYPE {
+                DType::BF16 => {
+                    let packed = _mm512_permutexvar_epi16(UPPER_WORDS, self.round_to_bf16());
+                    _mm256_storeu_si256(to.cast(), _mm512_castsi512_si256(packed));
+                }
+                DType::F16 => {
+                    let packed = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);
+                    _mm256_storeu_si256(to.cast(), packed);
+                }
+                _ => _mm512_storeu_ps(to.cast(), self.0),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pairs<T: Element<Float = f32>>(from: *const T) -> (Self, Self) {
+        // SAFETY: the trait's contract; each branch reads 32 elements.
+        unsafe {
+            if T::DTYPE == DType::BF16 {
+                let pairs = _mm512_loadu_si512(from.cast());
+                let a = _mm512_slli_epi32::<16>(pairs);
+                let b = _mm512_and_si512(pairs, _mm512_set1_epi32(UPPER_HALF));
+                return (Self(_mm512_castsi512_ps(a)), Self(_mm512_castsi512_ps(b)));
+            }
+            let (low, high) = (Self::load(from).0, Self::load(from.add(16)).0);
+            (
+                Self(_mm512_permutex2var_ps(low, EVEN_LANES, high)),
+                Self(_mm512_permutex2var_ps(low, ODD_LANES, high)),
+            )
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_pairs<T: Element<Float = f32>>(a: Self, b: Self, to: *mut T) {
+        // SAFETY: the trait's contract; each branch writes 32 elements.
+        unsafe {
+            if T::DTYPE == DType::BF16 {
+                let (a, b) = (a.round_to_bf16(), b.round_to_bf16());
+                let pairs = _mm512_permutex2var_epi16(a, ZIP_UPPER_WORDS, b);
+                return _mm512_storeu_si512(to.cast(), pairs);
+            }
+            Self(_mm512_permutex2var_ps(a.0, ZIP_LOW, b.0)).store(to);
+            Self(_mm512_permutex2var_ps(a.0, ZIP_HIGH, b.0)).store(to.add(16));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Describes a table of cosines and sines, and how its angles stay exact without f64.
+//!
+//! A frequency is held as a 64-bit fraction of a turn. Multiplying it by a position wraps around,
+//! which drops the whole turns exactly and leaves a small angle for f32 to finish.
+
+use std::f64::consts::TAU;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+/// Where each buffer stands in [`Buffers`](super::storage::Buffers) and in a kernel's arguments.
+pub(super) mod slot {
+    pub const TABLE: usize = 0;
+    pub const IDS: usize = 1;
+}
+
+/// How far each pair turns for one step along its axis.
+#[derive(Debug)]
+pub(crate) struct Angles {
+    pub(super) radians: Vec<f64>,
+    /// In units of 2^-64 turn, without whole turns: for the whole part of a position.
+    pub(super) fine: Vec<u64>,
+    /// In units of 2^-32 turn, with whole turns: for the fractional part of a position.
+    pub(super) coarse: Vec<u64>,
+    pub(super) axes: Vec<usize>,
+    /// One more than the largest of `axes`.
+    pub(super) axis_count: usize,
+}
+
+impl Angles {
+    pub fn new(radians: &[f64], axes: &[usize]) -> Self {
+        let fixed_point = |fraction_bits: i32| {
+            let period = 2f64.powi(64 - fraction_bits);
+            let convert = |radians: &f64| {
+                ((radians / TAU % period) * 2f64.powi(fraction_bits)).round() as i128 as u64
+            };
+            radians.iter().map(convert).collect()
+        };
+        Self {
+            fine: fixed_point(64),
+            coarse: fixed_point(32),
+            axis_count: axes.iter().max().map_or(1, |axis| axis + 1),
+            radians: radians.to_vec(),
+            axes: axes.to_vec(),
+        }
+    }
+}
+
+/// The position of each token.
+#[derive(Clone, Debug)]
+pub(crate) enum Ids {
+    /// `start + t` on every axis.
+    Range { start: i64, tokens: usize },
+    /// `offsets[b] + t` on every axis, for i64 `offsets` of shape `[batch]`.
+    Offsets { offsets: Tensor, tokens: usize },
+    /// `[tokens]`, `[batch, tokens]` or `[axes, batch, tokens]`, in u32, i64 or f32.
+    Tensor(Tensor),
+}
+
+impl Ids {
+    pub(super) fn tensor(&self) -> Option<&Tensor> {
+        match self {
+            Self::Range { .. } => None,
+            Self::Offsets { offsets: ids, .. } | Self::Tensor(ids) => Some(ids),
+        }
+    }
+}
+
+/// The type of the ids in memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u64)]
+pub(super) enum IdKind {
+    Absent = 0,
+    U32 = 1,
+    I64 = 2,
+    F32 = 3,
+}
+
+/// A checked table. `kernels/rope.h` declares the same struct.
+///
+/// A token's position is its id, if there are ids, plus `start + step * token`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(super) struct RowsPlan {
+    pub batch: usize,
+    pub tokens: usize,
+    pub pairs: usize,
+    pub start: i64,
+    pub step: i64,
+    pub id_kind: IdKind,
+    pub id_offset: usize,
+    pub axis_stride: usize,
+    pub batch_stride: usize,
+    pub token_stride: usize,
+}
+
+impl RowsPlan {
+    pub fn new(angles: &Angles, ids: &Ids, device: &Device) -> Result<Self> {
+        let (start, step, [axes, batch, tokens], strides) = match ids {
+            Ids::Range { start, tokens } => (*start, 1, [1, 1, *tokens], [0; 3]),
+            Ids::Offsets { offsets, tokens } => {
+                (0, 1, [1, offsets.dims1()?, *tokens], [0, offsets.stride()[0], 0])
+            }
+            Ids::Tensor(ids) if (1..=3).contains(&ids.rank()) => {
+                let (mut dims, mut strides) = ([1; 3], [0; 3]);
+                dims[3 - ids.rank()..].copy_from_slice(ids.dims());
+                strides[3 - ids.rank()..].copy_from_slice(ids.stride());
+                (0, 0, dims, strides)
+            }
+            Ids::Tensor(ids) => bail!(
+                "rope: position ids must be [tokens], [batch, tokens] or [axes, batch, tokens], \
+                 got {:?}",
+                ids.dims()
+            ),
+        };
+        if axes != 1 && axes < angles.axis_count {
+            bail!("rope: position ids must have {} axes, got {axes}", angles.axis_count)
+        }
+        let tensor = ids.tensor();
+        if let Some(ids) = tensor.filter(|ids| !ids.device().same_device(device)) {
+            bail!(
+                "rope: position ids must be on the CPU or on the embedding's device, {device:?}, \
+                 got {:?}",
+                ids.device()
+            )
+        }
+        Ok(Self {
+            batch,
+            tokens,
+            pairs: angles.radians.len(),
+            start,
+            step,
+            id_kind: match tensor.map(Tensor::dtype) {
+                None => IdKind::Absent,
+                Some(DType::U32) => IdKind::U32,
+                Some(DType::I64) => IdKind::I64,
+                Some(DType::F32) => IdKind::F32,
+                Some(other) => bail!("rope: position ids must be u32, i64 or f32, got {other:?}"),
+            },
+            id_offset: tensor.map_or(0, |ids| ids.layout().start_offset()),
+            axis_stride: if axes == 1 { 0 } else { strides[0] },
+            batch_stride: strides[1],
+            token_stride: strides[2],
+        })
+    }
+}

@@ -1,0 +1,249 @@
+//! The cos/sin rows of one forward pass, and the ways to apply them.
+
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use crate::ops::{self, Angles, Channels, Ids, Job, Turn, Window};
+use crate::{HeadLayout, Pairing};
+
+/// The rotation of one forward pass: make it once with
+/// [`RotaryEmbedding::at`](crate::RotaryEmbedding::at), and apply it in every layer.
+///
+/// q and k may be f32, bf16, f16 or f64, with any strides and different numbers of heads. Channels
+/// that do not turn keep their bits. Every method is one pass over memory and, on a GPU, one
+/// launch. After an error, no tensor has changed.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_rope::{RopeConfig, RotaryEmbedding};
+/// # let config = RopeConfig::from_json(r#"{"head_dim": 64}"#)?;
+/// # let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+/// let q = Tensor::ones((1, 8, 5, 64), DType::BF16, &Device::Cpu)?;
+/// let k = Tensor::ones((1, 2, 5, 64), DType::BF16, &Device::Cpu)?;
+///
+/// let rotation = rope.at(100..105)?;
+/// let (q, k) = rotation.apply(&q, &k)?;
+/// assert_eq!((q.dims(), k.dims()), (&[1, 8, 5, 64][..], &[1, 2, 5, 64][..]));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rotation {
+    turn: Turn,
+    /// f32 `[2, batch or 1, rows, pairs]`; often the embedding's whole cache.
+    table: Tensor,
+    /// The same rows in f64, from row 0, made when the first f64 input comes.
+    table_f64: OnceLock<Tensor>,
+    /// What the rows were made from, unless they are the caller's own.
+    source: Option<(Arc<Angles>, Ids)>,
+}
+
+impl Rotation {
+    pub(crate) fn new(turn: Turn, table: Tensor, source: Option<(Arc<Angles>, Ids)>) -> Self {
+        Self { turn, table, table_f64: OnceLock::new(), source }
+    }
+
+    /// A rotation by your own angles, for a scheme that this crate lacks.
+    ///
+    /// `cos` and `sin` are `[tokens, pairs]` or `[batch, tokens, pairs]`, with one column for each
+    /// pair, not the two that transformers keeps. The first `2 * pairs` of `head_dim` channels
+    /// turn. The values are copied, must be finite (which is checked on the CPU), and get no
+    /// gradient. [`inverse`](Self::inverse) needs `cos² + sin² = 1`.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_rope::{Pairing, Rotation};
+    /// let quarter_turn = Tensor::new(&[[std::f32::consts::FRAC_PI_2]], &Device::Cpu)?;
+    /// let (cos, sin) = (quarter_turn.cos()?, quarter_turn.sin()?);
+    /// let rotation = Rotation::from_cos_sin(&cos, &sin, 2, Pairing::Interleaved)?;
+    ///
+    /// let x = Tensor::new(&[[[[1f32, 0.]]]], &Device::Cpu)?;
+    /// let turned = rotation.apply_one(&x)?.flatten_all()?.round()?;
+    /// assert_eq!(turned.to_vec1::<f32>()?, [0., 1.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn from_cos_sin(
+        cos: &Tensor,
+        sin: &Tensor,
+        head_dim: usize,
+        pairing: Pairing,
+    ) -> Result<Self> {
+        let (batch, tokens, pairs) = match *cos.dims() {
+            [tokens, pairs] => (1, tokens, pairs),
+            [batch, tokens, pairs] => (batch, tokens, pairs),
+            _ => bail!(
+                "rope: cos must be [tokens, pairs] or [batch, tokens, pairs], got {:?}",
+                cos.dims()
+            ),
+        };
+        if !cos.dtype().is_float()
+            || (sin.dims(), sin.dtype()) != (cos.dims(), cos.dtype())
+            || !sin.device().same_device(cos.device())
+        {
+            bail!(
+                "rope: cos and sin must be floats of one shape, dtype and device, got {:?} {:?} on \
+                 {:?}, and {:?} {:?} on {:?}",
+                cos.dims(), cos.dtype(), cos.device(), sin.dims(), sin.dtype(), sin.device()
+            )
+        }
+        if cos.track_op() || sin.track_op() {
+            bail!(
+                "rope: cos and sin get no gradient, so they must not be Vars or be computed from \
+                 one; detach them"
+            )
+        }
+        if pairing == Pairing::HalfSplitPerAxis {
+            bail!(
+                "rope: cos and sin name no axes, so pairing must be HalfSplit or Interleaved, got \
+                 {pairing:?}; use `RotaryEmbedding::from_frequencies`"
+            )
+        }
+        let turn = Turn {
+            channels: channels(head_dim, 0, pairs, pairing, 1)?,
+            layout: HeadLayout::default(),
+            window: Window::Tokens { first: 0, count: tokens },
+            cos_scale: 1.0,
+            sin_scale: 1.0,
+        };
+        let given = Tensor::stack(&[cos, sin], 0)?.reshape((2, batch, tokens, pairs))?;
+        let table = given.to_dtype(DType::F32)?;
+        if table.device().is_cpu() {
+            let values = table.flatten_all()?.to_vec1::<f32>()?;
+            if let Some(value) = values.iter().find(|value| !value.is_finite()) {
+                bail!("rope: cos and sin must be finite, got {value}")
+            }
+        }
+        let mut rotation = Self::new(turn, table, None);
+        if given.dtype() == DType::F64 {
+            rotation.table_f64 = given.into();
+        }
+        Ok(rotation)
+    }
+
+    /// The same rotation, for tensors whose dimensions come in this order.
+    #[must_use]
+    pub fn with_layout(mut self, layout: HeadLayout) -> Self {
+        self.turn.layout = layout;
+        self
+    }
+
+    /// The rotation that undoes this one, attention factor included.
+    #[must_use]
+    pub fn inverse(&self) -> Self {
+        let mut inverse = self.clone();
+        inverse.turn.cos_scale = 1.0 / self.turn.cos_scale;
+        inverse.turn.sin_scale = -1.0 / self.turn.sin_scale;
+        inverse
+    }
+
+    /// Rotates q and k into new contiguous tensors. Gradients flow back through it.
+    pub fn apply(&self, q: &Tensor, k: &Tensor) -> Result<(Tensor, Tensor)> {
+        Ok(self.run([job("q", q, None), job("k", k, None)])?.into())
+    }
+
+    /// [`apply`](Self::apply) for one tensor.
+    pub fn apply_one(&self, x: &Tensor) -> Result<Tensor> {
+        let [x] = self.run([job("x", x, None)])?;
+        Ok(x)
+    }
+
+    /// Rotates q and k where they are, and allocates nothing.
+    ///
+    /// They may be views of one buffer, such as a packed QKV projection, whose other elements are
+    /// left alone. Every tensor that shares their storage sees the change. Views that overlap each
+    /// other or themselves, and tensors tracked for gradients, are refused.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{HeadLayout, RopeConfig, RotaryEmbedding};
+    /// # let config = RopeConfig::from_json(r#"{"head_dim": 64}"#)?;
+    /// # let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+    /// // 5 tokens, each with 8 heads of q, 2 of k and 2 of v.
+    /// let qkv = Tensor::ones((5, 12, 64), DType::F32, &Device::Cpu)?;
+    /// let (q, k) = (qkv.narrow(1, 0, 8)?, qkv.narrow(1, 8, 2)?);
+    /// let rotation = rope.at(0..5)?.with_layout(HeadLayout::TokensFirst);
+    /// rotation.apply_in_place(&q, &k)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn apply_in_place(&self, q: &Tensor, k: &Tensor) -> Result<()> {
+        self.run([job("q", q, Some(q)), job("k", k, Some(k))]).map(drop)
+    }
+
+    /// [`apply_in_place`](Self::apply_in_place) for one tensor.
+    pub fn apply_one_in_place(&self, x: &Tensor) -> Result<()> {
+        self.apply_one_into(x, x)
+    }
+
+    /// Returns rotated q, and writes rotated k straight into `k_slot`, with no temporary.
+    ///
+    /// `k_slot` has k's shape and dtype, and is usually a narrowed view of a KV cache. The rules of
+    /// [`apply_in_place`](Self::apply_in_place) hold for it.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{RopeConfig, RotaryEmbedding};
+    /// # let config = RopeConfig::from_json(r#"{"head_dim": 64}"#)?;
+    /// # let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+    /// # let q = Tensor::ones((1, 8, 5, 64), DType::F32, &Device::Cpu)?;
+    /// # let k = Tensor::ones((1, 2, 5, 64), DType::F32, &Device::Cpu)?;
+    /// let keys = Tensor::zeros((1, 2, 4096, 64), DType::F32, &Device::Cpu)?;
+    /// let q = rope.at(100..105)?.apply_into(&q, &k, &keys.narrow(2, 100, 5)?)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn apply_into(&self, q: &Tensor, k: &Tensor, k_slot: &Tensor) -> Result<Tensor> {
+        let [q, _] = self.run([job("q", q, None), job("k", k, Some(k_slot))])?;
+        Ok(q)
+    }
+
+    /// Writes rotated `x` into `destination`, under the rules of [`apply_into`](Self::apply_into).
+    pub fn apply_one_into(&self, x: &Tensor, destination: &Tensor) -> Result<()> {
+        self.run([job("x", x, Some(destination))]).map(drop)
+    }
+
+    fn run<const N: usize>(&self, jobs: [Job; N]) -> Result<[Tensor; N]> {
+        if jobs[0].src.dtype() != DType::F64 {
+            return ops::rotate(&self.turn, &self.table, jobs);
+        }
+        let mut turn = self.turn;
+        if let Window::Tokens { first, .. } = &mut turn.window {
+            *first = 0;
+        }
+        ops::rotate(&turn, self.table_f64()?, jobs)
+    }
+
+    fn table_f64(&self) -> Result<&Tensor> {
+        if let Some(table) = self.table_f64.get() {
+            return Ok(table);
+        }
+        let table = match &self.source {
+            Some((angles, ids)) => ops::rows(angles, ids, DType::F64, self.table.device())?,
+            None => self.table.to_dtype(DType::F64)?,
+        };
+        Ok(self.table_f64.get_or_init(|| table))
+    }
+}
+
+fn job<'a>(name: &'static str, src: &'a Tensor, dst: Option<&'a Tensor>) -> Job<'a> {
+    Job { name, src, dst }
+}
+
+/// Says in the op's terms which channels a pairing joins.
+pub(crate) fn channels(
+    head_dim: usize,
+    start: usize,
+    pairs: usize,
+    pairing: Pairing,
+    axes: usize,
+) -> Result<Channels> {
+    let block_pairs = match pairing {
+        Pairing::HalfSplit => pairs,
+        Pairing::Interleaved => 1,
+        Pairing::HalfSplitPerAxis if pairs.is_multiple_of(axes) => pairs / axes,
+        Pairing::HalfSplitPerAxis => bail!(
+            "rope: {pairing:?} needs as many pairs for each of the {axes} axes, got {pairs} in all"
+        ),
+    };
+    let channels = Channels { head_dim, start, pairs, block_pairs };
+    channels.check()?;
+    Ok(channels)
+}
