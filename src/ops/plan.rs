@@ -11,6 +11,7 @@ pub(super) mod slot {
     pub const SRC: [usize; 2] = [0, 2];
     pub const DST: [usize; 2] = [1, 3];
     pub const TABLE: usize = 4;
+    pub const COUNT: usize = 5;
 }
 
 /// Where a tensor's elements are, in elements.

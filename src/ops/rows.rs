@@ -11,6 +11,8 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 pub(super) mod slot {
     pub const TABLE: usize = 0;
     pub const IDS: usize = 1;
+    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    pub const COUNT: usize = 2;
 }
 
 /// How far each pair turns for one step along its axis.

@@ -9,7 +9,7 @@ use candle_core::{DType, Device, Result, Storage, StorageMutRef, StorageRef, Ten
 use super::cpu;
 
 /// The most buffers that a launch has.
-pub(super) const SLOTS: usize = 5;
+pub(super) const SLOTS: usize = super::plan::slot::COUNT;
 
 /// What a launch does with one of its buffers.
 pub(super) enum Access<'a> {
