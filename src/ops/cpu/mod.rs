@@ -13,12 +13,14 @@ mod x86;
 use std::ops::Range;
 
 pub(super) use level::Level;
-pub(super) use memory::{addresses, allocate, len};
+#[cfg(all(test, target_os = "linux"))]
+pub(super) use memory::addresses;
+pub(super) use memory::{allocate, len};
 pub(super) use rotate::rotate;
 pub(super) use rows::rows;
 
 /// Below this many bytes, waking other threads costs more than they save.
-const PARALLEL_BYTES: usize = 512 << 10;
+pub(super) const PARALLEL_BYTES: usize = 512 << 10;
 
 /// Calls `work` on ranges that cover `0..items` once, on several threads if the job is large.
 ///

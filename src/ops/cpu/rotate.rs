@@ -7,9 +7,9 @@ use candle_core::{DType, Result};
 use half::{bf16, f16};
 
 use super::level::{Kernel, Level};
-use super::memory::Addresses;
+use super::memory::{Addresses, addresses};
 use super::vector::{Element, Float, Scalar, Vector};
-use super::{addresses, for_ranges};
+use super::for_ranges;
 use crate::ops::plan::{Plan, slot};
 use crate::ops::storage::Buffers;
 

@@ -6,9 +6,9 @@ use std::ops::Range;
 use candle_core::{DType, Result};
 
 use super::level::{Kernel, Level};
-use super::memory::Addresses;
+use super::memory::{Addresses, addresses};
 use super::vector::Vector;
-use super::{addresses, for_ranges};
+use super::for_ranges;
 use crate::ops::rows::{Angles, IdKind, RowsPlan, slot};
 use crate::ops::storage::Buffers;
 

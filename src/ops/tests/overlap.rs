@@ -1,0 +1,51 @@
+//! The overlap test against listing every element.
+
+use std::collections::HashSet;
+
+use proptest::prelude::*;
+
+use super::cases;
+use crate::ops::overlap::{Overlap, View};
+
+fn view() -> impl Strategy<Value = View> {
+    let dims = prop::array::uniform4(prop_oneof![1 => Just(0), 30 => 1..4usize]);
+    let strides = prop::array::uniform4(prop_oneof![0..6usize, 0..80usize]);
+    (0..40usize, dims, strides).prop_map(|(offset, dims, strides)| View { offset, dims, strides })
+}
+
+fn elements(view: &View) -> Vec<usize> {
+    (0..4).fold(vec![view.offset], |so_far, d| {
+        let along = |start: usize| (0..view.dims[d]).map(move |i| start + i * view.strides[d]);
+        so_far.into_iter().flat_map(along).collect()
+    })
+}
+
+fn verdict(overlaps: bool) -> Overlap {
+    if overlaps { Overlap::Yes } else { Overlap::No }
+}
+
+proptest! {
+    #![proptest_config(cases(5000))]
+
+    #[test]
+    fn agrees_with_brute_force(a in view(), b in view()) {
+        let all = elements(&a);
+        let distinct: HashSet<_> = all.iter().collect();
+        prop_assert_eq!(a.overlaps_itself(), verdict(distinct.len() < all.len()));
+        let shared = elements(&b).iter().any(|element| distinct.contains(element));
+        prop_assert_eq!(a.overlaps(&b), verdict(shared));
+    }
+}
+
+#[test]
+fn decides_packed_qkv_of_any_size() {
+    let (tokens, width) = (1 << 20, 48 * 128);
+    let heads = |first: usize, count| View {
+        offset: first * 128,
+        dims: [64, count, tokens, 128],
+        strides: [tokens * width, 128, width, 1],
+    };
+    assert_eq!(heads(0, 32).overlaps_itself(), Overlap::No);
+    assert_eq!(heads(0, 32).overlaps(&heads(32, 8)), Overlap::No);
+    assert_eq!(heads(0, 32).overlaps(&heads(31, 8)), Overlap::Yes);
+}
