@@ -1,0 +1,125 @@
+//! In place, into a cache, pinned, shifted and undone.
+
+use candle_nn::kv_cache::KvCache;
+use candle_rope::HeadLayout;
+
+use super::*;
+
+#[test]
+fn packed_qkv_is_rotated_in_place_and_v_is_untouched() -> Result<()> {
+    for device in &*DEVICES {
+        let rope = embedding(YARN, device)?.with_layout(HeadLayout::TokensFirst);
+        let rotation = rope.at(&Tensor::new(&[0u32, 1, 2, 700, 41], device)?)?;
+        let split = |qkv: Tensor| [(0, 4), (4, 2), (6, 2)].map(|(at, n)| qkv.narrow(1, at, n).unwrap());
+        let [q, k, v] = split(noise(&[5, 8, HEAD_DIM], 1, device)?);
+        let [old_q, old_k, old_v] = split(noise(&[5, 8, HEAD_DIM], 1, device)?);
+
+        rotation.apply_in_place(&q, &k)?;
+        let (wanted_q, wanted_k) = rotation.apply(&old_q, &old_k)?;
+        assert_eq!([distance(&q, &wanted_q), distance(&k, &wanted_k), distance(&v, &old_v)], [0.0; 3]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_rotary_slice_of_a_latent_head_is_rotated_in_place() -> Result<()> {
+    for device in &*DEVICES {
+        let rotation = embedding(DEFAULT, device)?.at(4..7)?;
+        let dims = [1, 2, 3, 32 + HEAD_DIM];
+        let (head, old) = (noise(&dims, 1, device)?, noise(&dims, 1, device)?);
+        rotation.apply_one_in_place(&head.narrow(3, 32, HEAD_DIM)?)?;
+
+        let wanted = rotation.apply_one(&old.narrow(3, 32, HEAD_DIM)?)?;
+        assert_eq!(distance(&head.narrow(3, 32, HEAD_DIM)?, &wanted), 0.0);
+        assert_eq!(distance(&head.narrow(3, 0, 32)?, &old.narrow(3, 0, 32)?), 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn keys_go_straight_into_candle_nn_cache() -> Result<()> {
+    let rope = embedding(DEFAULT, CPU)?;
+    let (q, k) = (noise(&[2, 4, 7, HEAD_DIM], 1, CPU)?, noise(&[2, 2, 7, HEAD_DIM], 2, CPU)?);
+    let mut cache = KvCache::new(2, 4);
+    for (offset, tokens) in [(0, 3), (3, 1), (4, 3)] {
+        let (q, k) = (q.narrow(2, offset, tokens)?, k.narrow(2, offset, tokens)?.contiguous()?);
+        let (keys, _) = cache.append(&k, &k)?;
+        let got = rope.at(offset..offset + tokens)?.apply_into(&q, &k, &keys.narrow(2, offset, tokens)?)?;
+        assert_eq!(distance(&got, &rope.apply(&q, &k, offset)?.0), 0.0);
+    }
+    assert_eq!(distance(&cache.k()?.unwrap(), &rope.apply(&q, &k, 0)?.1), 0.0);
+    assert_eq!(distance(&cache.v()?.unwrap(), &k), 0.0);
+    Ok(())
+}
+
+#[test]
+fn keys_move_within_one_cache() -> Result<()> {
+    for device in &*DEVICES {
+        let shift = embedding(DEFAULT, device)?.shift(-4)?;
+        let cache = noise(&[1, 2, 8, HEAD_DIM], 1, device)?;
+        let (kept, front) = (cache.narrow(2, 4, 4)?, cache.narrow(2, 0, 4)?);
+        let wanted = shift.apply_one(&kept)?;
+        shift.apply_one_into(&kept, &front)?;
+        assert_eq!(distance(&front, &wanted), 0.0);
+        assert_refused(shift.apply_one_into(&kept, &cache.narrow(2, 1, 4)?), &["overlap"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn shifted_keys_equal_keys_rotated_there_and_the_inverse_undoes_it() -> Result<()> {
+    for device in &*DEVICES {
+        let k = noise(&[1, 2, 3, HEAD_DIM], 1, device)?;
+        for parameters in FIXED.into_iter().chain([DYNAMIC, LONGROPE]) {
+            let rope = embedding(parameters, device)?.pinned(1000)?;
+            let rotation = rope.at(100..103)?;
+            let at_100 = rotation.apply_one(&k)?;
+            assert!(distance(&rotation.inverse().apply_one(&at_100)?, &k) < 5e-7, "{parameters}");
+
+            let moved = rope.shift(-40)?.apply_one(&at_100)?;
+            assert!(distance(&moved, &rope.at(60..63)?.apply_one(&k)?) < 1e-6, "{parameters}");
+
+            let moved = rope.shift(&Tensor::new(&[-100i64, 0, 5000], device)?)?.apply_one(&at_100)?;
+            let wanted = rope.at(&Tensor::new(&[0u32, 101, 5102], device)?)?.apply_one(&k)?;
+            assert!(distance(&moved, &wanted) < 1e-6, "{parameters}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn mrope_keys_shift_by_a_delta_for_each_axis() -> Result<()> {
+    for device in &*DEVICES {
+        let rope = embedding(MROPE, device)?;
+        let k = noise(&[1, 2, 1, HEAD_DIM], 1, device)?;
+        let ids = |ids: [i64; 3]| Tensor::from_slice(&ids, (3, 1, 1), device);
+        let before = rope.at(&ids([50, 60, 70])?)?.apply_one(&k)?;
+        for (shift, ends) in [
+            (rope.shift(&ids([-50, 0, 9])?)?, [0, 60, 79]),
+            (rope.shift(-40)?, [10, 20, 30]),
+        ] {
+            let wanted = rope.at(&ids(ends)?)?.apply_one(&k)?;
+            assert!(distance(&shift.apply_one(&before)?, &wanted) < 1e-6);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn frequencies_differ_exactly_when_the_rotations_do() -> Result<()> {
+    let x = noise(&[1, 1, 1, HEAD_DIM], 1, CPU)?;
+    let lengths = [10, 64, 65, 256, 257, 258];
+    for (parameters, differing) in [(YARN, 0), (LONGROPE, 16), (DYNAMIC, 18)] {
+        let rope = embedding(parameters, CPU)?;
+        let turned = |length| rope.pinned(length)?.at(9..10)?.apply_one(&x);
+        let mut found = 0;
+        for (a, b) in lengths.into_iter().flat_map(|a| lengths.map(|b| (a, b))) {
+            let differ = distance(&turned(a)?, &turned(b)?) > 0.0;
+            assert_eq!(rope.frequencies_differ(a, b), differ, "{parameters} at {a} and {b}");
+            assert!(!rope.pinned(300)?.frequencies_differ(a, b));
+            found += usize::from(differ);
+        }
+        assert_eq!(found, differing, "{parameters}");
+    }
+    Ok(())
+}
