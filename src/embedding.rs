@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::config::Spec;
+use crate::frequencies::Spec;
 use crate::ops::{self, Angles, Channels, Ids, Turn, Window};
 use crate::place::Distance;
 use crate::rotation::channels;
@@ -117,11 +117,22 @@ impl RotaryEmbedding {
         if seq_len == 0 {
             bail!("rope: the length to pin must be at least 1, got 0")
         }
-        let Shared { channels, sign, by_length, .. } = &*self.shared;
+        let Shared {
+            channels,
+            sign,
+            by_length,
+            ..
+        } = &*self.shared;
         let Some(ByLength { spec, .. }) = by_length else {
             return Ok(self.clone());
         };
-        let shared = Shared::new(*channels, *sign, spec.frequencies(seq_len), seq_len, self.device())?;
+        let shared = Shared::new(
+            *channels,
+            *sign,
+            spec.frequencies(seq_len),
+            seq_len,
+            self.device(),
+        )?;
         Ok(shared.into_embedding().with_layout(self.layout))
     }
 
@@ -153,9 +164,16 @@ impl RotaryEmbedding {
         let (angles, factor) = (shared.angles.clone(), self.attention_factor());
         match ids {
             Ids::Range { start, tokens } if start as usize + tokens <= shared.cos.dims()[0] => {
-                let window = Window::Tokens { first: start as usize, count: tokens };
+                let window = Window::Tokens {
+                    first: start as usize,
+                    count: tokens,
+                };
                 let turn = self.turn(window, factor);
-                Ok(Rotation::new(turn, shared.cache.clone(), Some((angles, ids))))
+                Ok(Rotation::new(
+                    turn,
+                    shared.cache.clone(),
+                    Some((angles, ids)),
+                ))
             }
             _ => self.compute(angles, ids, factor),
         }
@@ -192,7 +210,11 @@ impl RotaryEmbedding {
             Distance::Uniform(start) => {
                 let ids = Ids::Range { start, tokens: 1 };
                 let table = ops::rows(&angles, &ids, DType::F32, self.device())?;
-                Ok(Rotation::new(self.turn(Window::Broadcast, 1.0), table, Some((angles, ids))))
+                Ok(Rotation::new(
+                    self.turn(Window::Broadcast, 1.0),
+                    table,
+                    Some((angles, ids)),
+                ))
             }
         }
     }
@@ -200,7 +222,11 @@ impl RotaryEmbedding {
     /// Whether sequences of these two lengths rotate differently, so that keys cached at one are
     /// stale at the other. Only `dynamic` and `longrope` ever do, and not when pinned.
     pub fn frequencies_differ(&self, seq_len: usize, other_seq_len: usize) -> bool {
-        let spec = self.shared.by_length.as_ref().map(|by_length| &by_length.spec);
+        let spec = self
+            .shared
+            .by_length
+            .as_ref()
+            .map(|by_length| &by_length.spec);
         spec.is_some_and(|spec| spec.regime(seq_len) != spec.regime(other_seq_len))
     }
 
@@ -251,8 +277,15 @@ impl RotaryEmbedding {
 
     fn compute(&self, angles: Arc<Angles>, ids: Ids, factor: f64) -> Result<Rotation> {
         let table = ops::rows(&angles, &ids, DType::F32, self.device())?;
-        let window = Window::Tokens { first: 0, count: table.dims()[2] };
-        Ok(Rotation::new(self.turn(window, factor), table, Some((angles, ids))))
+        let window = Window::Tokens {
+            first: 0,
+            count: table.dims()[2],
+        };
+        Ok(Rotation::new(
+            self.turn(window, factor),
+            table,
+            Some((angles, ids)),
+        ))
     }
 
     fn turn(&self, window: Window, factor: f64) -> Turn {
@@ -268,7 +301,10 @@ impl RotaryEmbedding {
 
 impl Shared {
     fn into_embedding(self) -> RotaryEmbedding {
-        RotaryEmbedding { shared: Arc::new(self), layout: HeadLayout::default() }
+        RotaryEmbedding {
+            shared: Arc::new(self),
+            layout: HeadLayout::default(),
+        }
     }
 
     fn new(
@@ -279,9 +315,16 @@ impl Shared {
         device: &Device,
     ) -> Result<Self> {
         let affordable = CACHE_BYTES / (2 * channels.pairs * size_of::<f32>());
-        let rows = if frequencies.accepts_one_axis() { wanted_rows.min(affordable) } else { 0 };
+        let rows = if frequencies.accepts_one_axis() {
+            wanted_rows.min(affordable)
+        } else {
+            0
+        };
         let angles = angles(&frequencies);
-        let ids = Ids::Range { start: 0, tokens: rows.max(1) };
+        let ids = Ids::Range {
+            start: 0,
+            tokens: rows.max(1),
+        };
         let cache = ops::rows(&angles, &ids, DType::F32, device)?;
         // Other threads may use other streams, and must find the cache finished.
         device.synchronize()?;

@@ -66,7 +66,10 @@ impl<'a> From<&'a Tensor> for Positions<'a> {
 
 impl<'a> Positions<'a> {
     fn new(form: Form<'a>) -> Self {
-        Self { form, seq_len: None }
+        Self {
+            form,
+            seq_len: None,
+        }
     }
 
     /// `tokens` consecutive positions in each batch row, from that row's own offset.
@@ -112,7 +115,10 @@ impl<'a> Positions<'a> {
                     bail!("rope: a range of positions must not run backwards, got {start}..{end}")
                 };
                 end_of(start, tokens)?;
-                Ok(Ids::Range { start: start as i64, tokens })
+                Ok(Ids::Range {
+                    start: start as i64,
+                    tokens,
+                })
             }
             Form::PerRow { offsets, tokens } => {
                 let checked = |&offset: &usize| end_of(offset, tokens).map(|_| offset as i64);

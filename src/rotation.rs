@@ -40,7 +40,12 @@ pub struct Rotation {
 
 impl Rotation {
     pub(crate) fn new(turn: Turn, table: Tensor, source: Option<(Arc<Angles>, Ids)>) -> Self {
-        Self { turn, table, table_f64: OnceLock::new(), source }
+        Self {
+            turn,
+            table,
+            table_f64: OnceLock::new(),
+            source,
+        }
     }
 
     /// A rotation by your own angles, for a scheme that this crate lacks.
@@ -83,7 +88,12 @@ impl Rotation {
             bail!(
                 "rope: cos and sin must be floats of one shape, dtype and device, got {:?} {:?} on \
                  {:?}, and {:?} {:?} on {:?}",
-                cos.dims(), cos.dtype(), cos.device(), sin.dims(), sin.dtype(), sin.device()
+                cos.dims(),
+                cos.dtype(),
+                cos.device(),
+                sin.dims(),
+                sin.dtype(),
+                sin.device()
             )
         }
         if cos.track_op() || sin.track_op() {
@@ -101,7 +111,10 @@ impl Rotation {
         let turn = Turn {
             channels: channels(head_dim, 0, pairs, pairing, 1)?,
             layout: HeadLayout::default(),
-            window: Window::Tokens { first: 0, count: tokens },
+            window: Window::Tokens {
+                first: 0,
+                count: tokens,
+            },
             cos_scale: 1.0,
             sin_scale: 1.0,
         };
@@ -166,7 +179,8 @@ impl Rotation {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn apply_in_place(&self, q: &Tensor, k: &Tensor) -> Result<()> {
-        self.run([job("q", q, Some(q)), job("k", k, Some(k))]).map(drop)
+        self.run([job("q", q, Some(q)), job("k", k, Some(k))])
+            .map(drop)
     }
 
     /// [`apply_in_place`](Self::apply_in_place) for one tensor.
@@ -243,7 +257,12 @@ pub(crate) fn channels(
             "rope: {pairing:?} needs as many pairs for each of the {axes} axes, got {pairs} in all"
         ),
     };
-    let channels = Channels { head_dim, start, pairs, block_pairs };
+    let channels = Channels {
+        head_dim,
+        start,
+        pairs,
+        block_pairs,
+    };
     channels.check()?;
     Ok(channels)
 }

@@ -50,10 +50,20 @@ pub(super) fn rotate(device: &CudaDevice, plan: &Plan, buffers: &mut Buffers) ->
     let dtype = buffers.get(plan::slot::SRC[0])?.dtype();
     let stream = device.cuda_stream();
     let (addresses, _events) = addresses(buffers, &stream);
-    let aligned = addresses.iter().all(|address| address.is_multiple_of(PACK_BYTES as u64));
+    let aligned = addresses
+        .iter()
+        .all(|address| address.is_multiple_of(PACK_BYTES as u64));
     let (kernel, launch) = Launch::new(plan, dtype, aligned, Capacity::GPU);
     // SAFETY: a rotation kernel takes these slots in order, and the plan was checked against them.
-    unsafe { run(device, kernel, &addresses[..plan::slot::COUNT], &launch, launch.threads) }
+    unsafe {
+        run(
+            device,
+            kernel,
+            &addresses[..plan::slot::COUNT],
+            &launch,
+            launch.threads,
+        )
+    }
 }
 
 pub(super) fn rows(
@@ -67,7 +77,15 @@ pub(super) fn rows(
     let (addresses, _events) = addresses(buffers, &stream);
     RowsLaunch::all(plan, angles, Capacity::GPU).try_for_each(|launch| {
         // SAFETY: a rows kernel takes these slots in order, and the plan was checked against them.
-        unsafe { run(device, kernel, &addresses[..rows::slot::COUNT], &launch, launch.threads) }
+        unsafe {
+            run(
+                device,
+                kernel,
+                &addresses[..rows::slot::COUNT],
+                &launch,
+                launch.threads,
+            )
+        }
     })
 }
 
@@ -135,9 +153,13 @@ fn ptx(device: &CudaDevice) -> Result<Arc<str>> {
 /// there, so a GPU newer than the toolkit works.
 pub(super) fn compile(architecture: i32) -> Result<String> {
     let known = toolkit_architectures()?;
-    let usable = known.iter().filter(|known| (70..=architecture).contains(known));
+    let usable = known
+        .iter()
+        .filter(|known| (70..=architecture).contains(known));
     let Some(target) = usable.max() else {
-        bail!("rope: the GPU must be sm_70 or later and known to NVRTC, {known:?}, got sm_{architecture}")
+        bail!(
+            "rope: the GPU must be sm_70 or later and known to NVRTC, {known:?}, got sm_{architecture}"
+        )
     };
     let options = CompileOptions {
         options: vec![format!("--gpu-architecture=compute_{target}")],

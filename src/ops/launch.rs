@@ -5,7 +5,10 @@ use candle_core::DType;
 use super::plan::Plan;
 use super::rows::{Angles, RowsPlan};
 
-const _: () = assert!(size_of::<usize>() == 8, "the kernels' structs have 64-bit fields");
+const _: () = assert!(
+    size_of::<usize>() == 8,
+    "the kernels' structs have 64-bit fields"
+);
 
 /// Threads in a CUDA block or a Metal threadgroup.
 pub(super) const BLOCK: usize = 256;
@@ -61,7 +64,12 @@ pub(super) struct Launch {
 impl Launch {
     /// The name of the kernel for a plan that is not empty, and its arguments. `aligned` says
     /// whether every buffer starts at a multiple of [`PACK_BYTES`].
-    pub fn new(plan: &Plan, dtype: DType, aligned: bool, capacity: Capacity) -> (&'static str, Self) {
+    pub fn new(
+        plan: &Plan,
+        dtype: DType,
+        aligned: bool,
+        capacity: Capacity,
+    ) -> (&'static str, Self) {
         let [packed, strided] = match dtype {
             DType::BF16 => ["rope_packed_bf16", "rope_strided_bf16"],
             DType::F16 => ["rope_packed_f16", "rope_strided_f16"],
@@ -73,7 +81,11 @@ impl Launch {
             _ => (strided, 1),
         };
         let copies = plan.operands.iter().any(|operand| operand.copies == 1);
-        let copied = if copies { plan.head_dim - 2 * plan.pairs } else { 0 };
+        let copied = if copies {
+            plan.head_dim - 2 * plan.pairs
+        } else {
+            0
+        };
         let lanes = (plan.pairs + copied) / width;
         let threads_per_head = plan.batch * plan.tokens * lanes;
         let head_groups = capacity.groups(plan.heads(), threads_per_head);
@@ -94,8 +106,13 @@ impl Launch {
 fn divides_into_packs(plan: &Plan, width: usize) -> bool {
     let whole = |values: &[usize]| values.iter().all(|value| value.is_multiple_of(width));
     let operands = plan.operands.iter().filter(|operand| operand.heads > 0);
-    whole(&[plan.head_dim, plan.start, plan.pairs, plan.cos_offset, plan.sin_offset])
-        && (plan.block_pairs == 1 || whole(&[plan.block_pairs]))
+    whole(&[
+        plan.head_dim,
+        plan.start,
+        plan.pairs,
+        plan.cos_offset,
+        plan.sin_offset,
+    ]) && (plan.block_pairs == 1 || whole(&[plan.block_pairs]))
         && operands
             .flat_map(|operand| [operand.src, operand.dst])
             .all(|s| s.channel == 1 && whole(&[s.offset, s.batch, s.head, s.token]))
@@ -132,23 +149,25 @@ impl RowsLaunch {
 
     /// The launches that fill a table that is not empty: one, for heads of up to 256 channels.
     pub fn all(plan: &RowsPlan, angles: &Angles, capacity: Capacity) -> impl Iterator<Item = Self> {
-        (0..plan.pairs).step_by(LAUNCH_PAIRS).map(move |first_pair| {
-            let pair_count = LAUNCH_PAIRS.min(plan.pairs - first_pair);
-            let row_groups = capacity.groups(plan.batch * plan.tokens, pair_count);
-            let work = row_groups * pair_count;
-            Self {
-                plan: *plan,
-                first_pair,
-                pair_count,
-                row_groups,
-                work,
-                threads: capacity.threads(work),
-                radians: padded(&angles.radians[first_pair..]),
-                fine: padded(&angles.fine[first_pair..]),
-                coarse: padded(&angles.coarse[first_pair..]),
-                axes: padded(&angles.axes[first_pair..]).map(|axis| axis as u32),
-            }
-        })
+        (0..plan.pairs)
+            .step_by(LAUNCH_PAIRS)
+            .map(move |first_pair| {
+                let pair_count = LAUNCH_PAIRS.min(plan.pairs - first_pair);
+                let row_groups = capacity.groups(plan.batch * plan.tokens, pair_count);
+                let work = row_groups * pair_count;
+                Self {
+                    plan: *plan,
+                    first_pair,
+                    pair_count,
+                    row_groups,
+                    work,
+                    threads: capacity.threads(work),
+                    radians: padded(&angles.radians[first_pair..]),
+                    fine: padded(&angles.fine[first_pair..]),
+                    coarse: padded(&angles.coarse[first_pair..]),
+                    axes: padded(&angles.axes[first_pair..]).map(|axis| axis as u32),
+                }
+            })
     }
 }
 

@@ -23,7 +23,14 @@ pub(super) fn rotate(device: &MetalDevice, plan: &Plan, buffers: &Buffers) -> Re
     let dtype = buffers.get(plan::slot::SRC[0])?.dtype();
     // Buffers are bound from their first byte, which Metal aligns to more than a pack.
     let (kernel, launch) = Launch::new(plan, dtype, true, Capacity::GPU);
-    run(device, kernel, buffers, plan::slot::COUNT, &launch, launch.threads)
+    run(
+        device,
+        kernel,
+        buffers,
+        plan::slot::COUNT,
+        &launch,
+        launch.threads,
+    )
 }
 
 pub(super) fn rows(
@@ -34,7 +41,14 @@ pub(super) fn rows(
 ) -> Result<()> {
     let kernel = RowsLaunch::kernel(buffers.get(rows::slot::TABLE)?.dtype());
     RowsLaunch::all(plan, angles, Capacity::GPU).try_for_each(|launch| {
-        run(device, kernel, buffers, rows::slot::COUNT, &launch, launch.threads)
+        run(
+            device,
+            kernel,
+            buffers,
+            rows::slot::COUNT,
+            &launch,
+            launch.threads,
+        )
     })
 }
 
@@ -54,9 +68,13 @@ fn run<T>(
     encoder.set_compute_pipeline_state(&pipeline);
     for slot in 0..slots {
         // Metal wants every argument bound, so a slot that is never touched repeats slot 0.
-        let held = buffers.held[buffers.owner[slot]].as_ref().or(buffers.held[0].as_ref());
+        let held = buffers.held[buffers.owner[slot]]
+            .as_ref()
+            .or(buffers.held[0].as_ref());
         let Some(held) = held else { continue };
-        let Storage::Metal(storage) = &**held else { continue };
+        let Storage::Metal(storage) = &**held else {
+            continue;
+        };
         // Candle places its barriers by these two calls, so whatever is written is an output.
         match held {
             Held::Read(_) => encoder.set_input_buffer(slot, Some(storage.buffer()), 0),
@@ -64,7 +82,11 @@ fn run<T>(
         }
     }
     encoder.set_bytes(slots, arguments);
-    let line = |width| MTLSize { width, height: 1, depth: 1 };
+    let line = |width| MTLSize {
+        width,
+        height: 1,
+        depth: 1,
+    };
     let group = BLOCK.min(pipeline.max_total_threads_per_threadgroup());
     encoder.dispatch_threads(line(threads), line(group));
     Ok(())
@@ -86,7 +108,10 @@ fn pipeline(
             let options = MTLCompileOptions::new();
             #[allow(deprecated, reason = "its replacement needs macOS 15")]
             options.setFastMathEnabled(false);
-            entry.insert((device.new_library_with_source(SOURCE, Some(&options))?, BTreeMap::new()))
+            entry.insert((
+                device.new_library_with_source(SOURCE, Some(&options))?,
+                BTreeMap::new(),
+            ))
         }
     };
     if let Some(pipeline) = pipelines.get(kernel) {

@@ -41,7 +41,10 @@ impl View {
             return Overlap::Yes;
         }
         // The unknowns are the differences between the two indices.
-        let mut terms = self.terms().map(|term| Term { min: -term.max, ..term });
+        let mut terms = self.terms().map(|term| Term {
+            min: -term.max,
+            ..term
+        });
         terms.sort_unstable_by_key(|term| -term.stride);
         let mut steps = self.steps();
         // Some dimension is the first to differ, and by symmetry its difference is positive.
@@ -104,7 +107,11 @@ impl View {
 /// Whether `terms`, in order of falling stride, can add up to `target`.
 fn solve(terms: &[Term], target: i64, steps: &mut u64) -> Overlap {
     let Some((term, rest)) = terms.split_first().filter(|(term, _)| term.stride > 0) else {
-        return if target == 0 { Overlap::Yes } else { Overlap::No };
+        return if target == 0 {
+            Overlap::Yes
+        } else {
+            Overlap::No
+        };
     };
     let lowest: i64 = rest.iter().map(|term| term.stride * term.min).sum();
     let highest: i64 = rest.iter().map(|term| term.stride * term.max).sum();

@@ -147,7 +147,9 @@ impl Plan {
 
     /// The heads of q and k together.
     pub fn heads(&self) -> usize {
-        self.operands[0].heads.saturating_add(self.operands[1].heads)
+        self.operands[0]
+            .heads
+            .saturating_add(self.operands[1].heads)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -172,21 +174,34 @@ impl Plan {
                     dst.dims(),
                     dst.stride(),
                     dst.layout().start_offset(),
-                    if overlap == Overlap::Yes { "does" } else { "may" }
+                    if overlap == Overlap::Yes {
+                        "does"
+                    } else {
+                        "may"
+                    }
                 ),
             };
             let written = self.view(operand, operand.dst);
-            refuse(written.overlaps_itself(), "itself, as a broadcast view does")?;
+            refuse(
+                written.overlaps_itself(),
+                "itself, as a broadcast view does",
+            )?;
             if are_shared(slot::DST[i], slot::TABLE) {
                 refuse(Overlap::Yes, "the cos/sin cache")?;
             }
             for (j, (other_job, other)) in jobs.iter().zip(&self.operands).enumerate() {
                 let in_place = i == j && operand.src == operand.dst;
                 if !in_place && are_shared(slot::DST[i], slot::SRC[j]) {
-                    refuse(written.overlaps(&self.view(other, other.src)), other_job.name)?;
+                    refuse(
+                        written.overlaps(&self.view(other, other.src)),
+                        other_job.name,
+                    )?;
                 }
                 if j > i && are_shared(slot::DST[i], slot::DST[j]) && other.copies == 1 {
-                    refuse(written.overlaps(&self.view(other, other.dst)), other_job.name)?;
+                    refuse(
+                        written.overlaps(&self.view(other, other.dst)),
+                        other_job.name,
+                    )?;
                 }
             }
         }
@@ -252,11 +267,16 @@ fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 
             tensor.dims()
         )
     };
-    let count = dims.iter().try_fold(1usize, |n, &dim| n.checked_mul(dim.max(1)));
+    let count = dims
+        .iter()
+        .try_fold(1usize, |n, &dim| n.checked_mul(dim.max(1)));
     if count.is_none() {
         bail!("rope: {name} has too many elements to count: {dims:?}")
     }
-    Ok((dims, Strides::new(tensor.layout().start_offset(), dims, strides)))
+    Ok((
+        dims,
+        Strides::new(tensor.layout().start_offset(), dims, strides),
+    ))
 }
 
 impl Strides {
@@ -307,7 +327,11 @@ fn destination(job: &Job, dims: [usize; 4], layout: HeadLayout, table: &Tensor) 
             HeadLayout::HeadsFirst => (tokens * dim, dim),
             HeadLayout::TokensFirst => (dim, heads * dim),
         };
-        return Ok(Strides::new(0, dims, [heads * tokens * dim, head, token, 1]));
+        return Ok(Strides::new(
+            0,
+            dims,
+            [heads * tokens * dim, head, token, 1],
+        ));
     };
     let name = destination_name(job);
     for (name, tensor) in [(job.name, job.src), (name, dst)] {

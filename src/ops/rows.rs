@@ -99,9 +99,12 @@ impl RowsPlan {
     pub fn new(angles: &Angles, ids: &Ids, device: &Device) -> Result<Self> {
         let (start, step, [axes, batch, tokens], strides) = match ids {
             Ids::Range { start, tokens } => (*start, 1, [1, 1, *tokens], [0; 3]),
-            Ids::Offsets { offsets, tokens } => {
-                (0, 1, [1, offsets.dims1()?, *tokens], [0, offsets.stride()[0], 0])
-            }
+            Ids::Offsets { offsets, tokens } => (
+                0,
+                1,
+                [1, offsets.dims1()?, *tokens],
+                [0, offsets.stride()[0], 0],
+            ),
             Ids::Tensor(ids) if (1..=3).contains(&ids.rank()) => {
                 let (mut dims, mut strides) = ([1; 3], [0; 3]);
                 dims[3 - ids.rank()..].copy_from_slice(ids.dims());
@@ -115,7 +118,10 @@ impl RowsPlan {
             ),
         };
         if axes != 1 && axes < angles.axis_count {
-            bail!("rope: position ids must have {} axes, got {axes}", angles.axis_count)
+            bail!(
+                "rope: position ids must have {} axes, got {axes}",
+                angles.axis_count
+            )
         }
         let tensor = ids.tensor();
         if let Some(ids) = tensor.filter(|ids| !ids.device().same_device(device)) {

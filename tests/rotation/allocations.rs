@@ -41,12 +41,21 @@ fn only_new_tensors_allocate() -> Result<()> {
         let qk = noise(&[1, tokens, 40, HEAD_DIM], 1, CPU)?.transpose(1, 2)?;
         let (q, k) = (qk.narrow(1, 0, 32)?, qk.narrow(1, 32, 8)?);
         let slot = noise(&[1, 8, 300, HEAD_DIM], 2, CPU)?.narrow(2, 7, tokens)?;
-        assert_eq!(bytes_allocated(|| rope.at(0..tokens)?.apply_in_place(&q, &k))?, 0);
-        assert_eq!(bytes_allocated(|| rope.at(0..tokens)?.apply_one_into(&k, &slot))?, 0);
+        assert_eq!(
+            bytes_allocated(|| rope.at(0..tokens)?.apply_in_place(&q, &k))?,
+            0
+        );
+        assert_eq!(
+            bytes_allocated(|| rope.at(0..tokens)?.apply_one_into(&k, &slot))?,
+            0
+        );
 
         let new_q = 4 * q.elem_count();
         let into = bytes_allocated(|| rope.at(0..tokens)?.apply_into(&q, &k, &slot).map(drop))?;
-        assert!((new_q..new_q + 512).contains(&into), "{into} bytes for a q of {new_q}");
+        assert!(
+            (new_q..new_q + 512).contains(&into),
+            "{into} bytes for a q of {new_q}"
+        );
     }
     Ok(())
 }

@@ -18,7 +18,9 @@ fn capture(device: &CudaDevice, step: impl Fn() -> Result<()>) -> Result<CudaGra
     // Kernels are compiled and loaded on first use, which a capture does not allow.
     step()?;
     let stream = device.cuda_stream();
-    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
+    stream
+        .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        .w()?;
     step()?;
     let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     Ok(stream.end_capture(flags).w()?.unwrap())
@@ -58,7 +60,10 @@ fn a_captured_decode_step_replays_at_new_positions() -> Result<()> {
             ids.inplace_op1(&Overwrite(positions))?;
             graph.launch().w()?;
             let offsets = positions.map(|position| position as usize);
-            let wanted = rope.pinned(4096)?.at(Positions::per_row(&offsets, 1))?.apply_one(&k)?;
+            let wanted = rope
+                .pinned(4096)?
+                .at(Positions::per_row(&offsets, 1))?
+                .apply_one(&k)?;
             assert_eq!(distance(&slot, &wanted), 0.0);
         }
     }
@@ -69,11 +74,18 @@ fn a_captured_decode_step_replays_at_new_positions() -> Result<()> {
 fn q_and_k_of_one_token_take_one_launch() -> Result<()> {
     let device = capturable_device()?;
     let rope = embedding(YARN, &device)?;
-    let (q, k) = (noise(&[1, 4, 1, HEAD_DIM], 1, &device)?, noise(&[1, 1, 1, HEAD_DIM], 2, &device)?);
-    let graph = capture(device.as_cuda_device()?, || rope.at(7..8)?.apply_in_place(&q, &k))?;
+    let (q, k) = (
+        noise(&[1, 4, 1, HEAD_DIM], 1, &device)?,
+        noise(&[1, 1, 1, HEAD_DIM], 2, &device)?,
+    );
+    let graph = capture(device.as_cuda_device()?, || {
+        rope.at(7..8)?.apply_in_place(&q, &k)
+    })?;
     let mut nodes = 0;
     // SAFETY: the graph is alive, and with no array the call writes only the count.
-    unsafe { sys::cuGraphGetNodes(graph.cu_graph(), std::ptr::null_mut(), &mut nodes) }.result().w()?;
+    unsafe { sys::cuGraphGetNodes(graph.cu_graph(), std::ptr::null_mut(), &mut nodes) }
+        .result()
+        .w()?;
     assert_eq!(nodes, 1);
     Ok(())
 }

@@ -26,7 +26,10 @@ fn gradients_match_finite_differences() -> Result<()> {
                 loss(&Tensor::from_vec(values, qk.shape(), CPU)?)?.to_scalar::<f64>()
             };
             let slope = (nudged(1e-6)? - nudged(-1e-6)?) / 2e-6;
-            assert!((gradient - slope).abs() < 1e-8, "{parameters}: {gradient} for {slope}");
+            assert!(
+                (gradient - slope).abs() < 1e-8,
+                "{parameters}: {gradient} for {slope}"
+            );
         }
     }
     Ok(())
@@ -38,13 +41,20 @@ fn every_dtype_gets_a_gradient_even_when_only_k_is_tracked() -> Result<()> {
     let rotation = rope.at(3..5)?;
     let weights = noise(&[1, 1, 2, HEAD_DIM], 2, CPU)?;
     let wanted = (rotation.inverse().apply_one(&weights)? * rope.attention_factor().powi(2))?;
-    for (dtype, allowed) in [(DType::F32, 1e-6), (DType::F16, 2e-3), (DType::BF16, 1.6e-2)] {
+    for (dtype, allowed) in [
+        (DType::F32, 1e-6),
+        (DType::F16, 2e-3),
+        (DType::BF16, 1.6e-2),
+    ] {
         let q = noise(&[1, 1, 2, HEAD_DIM], 1, CPU)?.to_dtype(dtype)?;
         let k = Var::from_tensor(&q)?;
         let (new_q, new_k) = rotation.apply(&q, &k)?;
         assert!(!new_q.track_op());
         let gradients = (new_k * weights.to_dtype(dtype)?)?.sum_all()?.backward()?;
-        assert!(distance(gradients.get(&k).unwrap(), &wanted) < allowed, "{dtype:?}");
+        assert!(
+            distance(gradients.get(&k).unwrap(), &wanted) < allowed,
+            "{dtype:?}"
+        );
     }
     Ok(())
 }
@@ -54,7 +64,11 @@ fn tracked_inputs_give_tracked_outputs_with_the_same_bits() -> Result<()> {
     for device in &*DEVICES {
         let rotation = embedding(YARN, device)?.at(3..5)?;
         let x = noise(&[1, 1, 2, HEAD_DIM], 1, device)?;
-        let var = Var::from_vec(noise(&[2 * HEAD_DIM], 1, CPU)?.to_vec1::<f32>()?, x.shape(), device)?;
+        let var = Var::from_vec(
+            noise(&[2 * HEAD_DIM], 1, CPU)?.to_vec1::<f32>()?,
+            x.shape(),
+            device,
+        )?;
         let tracked = rotation.apply_one(&var)?;
         assert!(tracked.track_op());
         assert_eq!(distance(&tracked, &rotation.apply_one(&x)?), 0.0);

@@ -52,7 +52,11 @@ static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
 
 /// An embedding for heads of `HEAD_DIM`, trained to 256 positions.
 fn embedding(parameters: &str, device: &Device) -> Result<RotaryEmbedding> {
-    let model_type = if parameters == MROPE { "qwen2_vl_text" } else { "llama" };
+    let model_type = if parameters == MROPE {
+        "qwen2_vl_text"
+    } else {
+        "llama"
+    };
     let json = format!(
         r#"{{"model_type": "{model_type}", "head_dim": {HEAD_DIM}, "max_position_embeddings": 256,
             "rope_parameters": {{"rope_theta": 10000, {parameters}}}}}"#
@@ -63,7 +67,11 @@ fn embedding(parameters: &str, device: &Device) -> Result<RotaryEmbedding> {
 /// Repeatable f32 values in `-1..1`.
 fn noise(dims: &[usize], seed: usize, device: &Device) -> Result<Tensor> {
     let value = |i: usize| (((i + 977 * seed) as f64).powi(2) * 0.731).sin() as f32;
-    Tensor::from_vec((0..dims.iter().product()).map(value).collect(), dims, device)
+    Tensor::from_vec(
+        (0..dims.iter().product()).map(value).collect(),
+        dims,
+        device,
+    )
 }
 
 fn values(tensor: &Tensor) -> Vec<f64> {
@@ -80,9 +88,14 @@ fn distance(a: &Tensor, b: &Tensor) -> f64 {
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T>, mentions: &[&str]) {
-    let Err(error) = result else { panic!("accepted, but should mention {mentions:?}") };
+    let Err(error) = result else {
+        panic!("accepted, but should mention {mentions:?}")
+    };
     let message = error.to_string();
     for text in mentions {
-        assert!(message.contains(text), "`{message}` does not mention `{text}`");
+        assert!(
+            message.contains(text),
+            "`{message}` does not mention `{text}`"
+        );
     }
 }

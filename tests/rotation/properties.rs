@@ -5,7 +5,9 @@ use candle_rope::{Frequencies, Pairing, Rotation};
 use super::*;
 
 fn dot(a: &Tensor, b: &Tensor) -> f64 {
-    std::iter::zip(values(a), values(b)).map(|(a, b)| a * b).sum()
+    std::iter::zip(values(a), values(b))
+        .map(|(a, b)| a * b)
+        .sum()
 }
 
 fn at(rope: &RotaryEmbedding, position: usize, x: &Tensor) -> Result<Tensor> {
@@ -20,10 +22,16 @@ fn the_worked_example() -> Result<()> {
     let config = config.with_pairing(Pairing::Interleaved)?;
     for device in &*DEVICES {
         let rope = RotaryEmbedding::new(&config, device)?;
-        let [q, k] = vectors.each_ref().map(|x| Tensor::from_slice(x, (1, 1, 1, 64), device).unwrap());
+        let [q, k] = vectors
+            .each_ref()
+            .map(|x| Tensor::from_slice(x, (1, 1, 1, 64), device).unwrap());
         for (m, n, score) in [(5, 2, -8.2811), (105, 102, -8.2811), (5, 4, -11.4563)] {
             let (q, k) = (at(&rope, m, &q)?, at(&rope, n, &k)?);
-            assert!((dot(&q, &k) - score).abs() < 5e-5, "({m}, {n}): {}", dot(&q, &k));
+            assert!(
+                (dot(&q, &k) - score).abs() < 5e-5,
+                "({m}, {n}): {}",
+                dot(&q, &k)
+            );
             assert!((dot(&q, &q).sqrt() - 8.3705).abs() < 5e-5);
         }
     }
@@ -34,13 +42,22 @@ fn the_worked_example() -> Result<()> {
 fn scores_depend_only_on_distance_and_lengths_are_kept() -> Result<()> {
     for (device, parameters) in DEVICES.iter().flat_map(|device| FIXED.map(|p| (device, p))) {
         let rope = embedding(parameters, device)?;
-        let (q, k) = (noise(&[1, 1, 1, HEAD_DIM], 1, device)?, noise(&[1, 1, 1, HEAD_DIM], 2, device)?);
+        let (q, k) = (
+            noise(&[1, 1, 1, HEAD_DIM], 1, device)?,
+            noise(&[1, 1, 1, HEAD_DIM], 2, device)?,
+        );
         let near = dot(&at(&rope, 7, &q)?, &at(&rope, 0, &k)?);
         for start in [1, 252, 100_000, 1 << 24, 1 << 40] {
             let (far_q, far_k) = (at(&rope, start + 7, &q)?, at(&rope, start, &k)?);
-            assert!((dot(&far_q, &far_k) - near).abs() < 2e-6, "{parameters} at {start}");
+            assert!(
+                (dot(&far_q, &far_k) - near).abs() < 2e-6,
+                "{parameters} at {start}"
+            );
             let growth = (dot(&far_q, &far_q) / dot(&q, &q)).sqrt();
-            assert!((growth - rope.attention_factor()).abs() < 3e-7, "{parameters} at {start}");
+            assert!(
+                (growth - rope.attention_factor()).abs() < 3e-7,
+                "{parameters} at {start}"
+            );
         }
     }
     Ok(())
@@ -51,10 +68,16 @@ fn a_huge_advertised_length_keeps_a_small_exact_cache() -> Result<()> {
     let json = r#"{"head_dim": 128, "rope_theta": 5e5, "max_position_embeddings": 10485760}"#;
     let rope = RotaryEmbedding::new(&RopeConfig::from_json(json)?, CPU)?;
     let (rows, pairs) = rope.cos().dims2()?;
-    assert_eq!((rope.sin().dims2()?, rope.cos().dtype()), ((rows, 64), DType::F32));
+    assert_eq!(
+        (rope.sin().dims2()?, rope.cos().dtype()),
+        ((rows, 64), DType::F32)
+    );
     assert!(2 * rows * pairs * 4 <= 16 << 20);
 
-    let (cos, sin) = (values(&rope.cos().get(rows - 1)?), values(&rope.sin().get(rows - 1)?));
+    let (cos, sin) = (
+        values(&rope.cos().get(rows - 1)?),
+        values(&rope.sin().get(rows - 1)?),
+    );
     for (pair, frequency) in rope.frequencies().inv_freq().iter().enumerate() {
         let angle = (rows - 1) as f64 * frequency;
         assert!((cos[pair] - angle.cos()).abs() < 2e-7 && (sin[pair] - angle.sin()).abs() < 2e-7);
@@ -89,7 +112,11 @@ fn agrees_with_candle_nn_and_with_its_own_tables_handed_back() -> Result<()> {
         let ours = RotaryEmbedding::from_frequencies(frequencies.clone(), HEAD_DIM, pairing, CPU)?;
         let (cos, sin) = (ours.cos().narrow(0, 9, 5)?, ours.sin().narrow(0, 9, 5)?);
         let got = ours.at(9..14)?.apply_one(&x)?;
-        let theirs = if pairing == Pairing::HalfSplit { rope } else { rope_i };
+        let theirs = if pairing == Pairing::HalfSplit {
+            rope
+        } else {
+            rope_i
+        };
         assert!(distance(&got, &theirs(&x, &cos, &sin)?) < 3e-7);
 
         let by_hand = Rotation::from_cos_sin(&cos, &sin, HEAD_DIM, pairing)?;
@@ -107,7 +134,9 @@ fn half_split_per_axis_is_half_split_within_each_block() -> Result<()> {
         let one = Frequencies::new(vec![1.0, 0.1])?;
         let one = RotaryEmbedding::from_frequencies(one, 4, Pairing::HalfSplit, device)?;
         let x = noise(&[1, 2, 1, 8], 1, device)?;
-        let got = both.at(&Tensor::new(&[[[3u32]], [[11]]], device)?)?.apply_one(&x)?;
+        let got = both
+            .at(&Tensor::new(&[[[3u32]], [[11]]], device)?)?
+            .apply_one(&x)?;
         for (block, position) in [(0, 3), (4, 11)] {
             let wanted = at(&one, position, &x.narrow(3, block, 4)?)?;
             assert_eq!(distance(&got.narrow(3, block, 4)?, &wanted), 0.0);
@@ -122,8 +151,12 @@ fn more_than_two_to_the_31_elements() -> Result<()> {
     let (tokens, heads) = ((1 << 17) + 1, 1024);
     for device in &*DEVICES {
         let rope = embedding(DEFAULT, device)?.with_layout(candle_rope::HeadLayout::TokensFirst);
-        let token = noise(&[1, heads, HEAD_DIM], 1, CPU)?.to_dtype(DType::BF16)?.to_device(device)?;
-        let large = rope.at(0..tokens)?.apply_one(&token.broadcast_as((tokens, heads, HEAD_DIM))?)?;
+        let token = noise(&[1, heads, HEAD_DIM], 1, CPU)?
+            .to_dtype(DType::BF16)?
+            .to_device(device)?;
+        let large = rope
+            .at(0..tokens)?
+            .apply_one(&token.broadcast_as((tokens, heads, HEAD_DIM))?)?;
         assert!(large.elem_count() > 1 << 31);
         let shift = rope.shift(5)?;
         shift.apply_one_in_place(&large)?;

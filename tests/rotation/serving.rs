@@ -10,13 +10,21 @@ fn packed_qkv_is_rotated_in_place_and_v_is_untouched() -> Result<()> {
     for device in &*DEVICES {
         let rope = embedding(YARN, device)?.with_layout(HeadLayout::TokensFirst);
         let rotation = rope.at(&Tensor::new(&[0u32, 1, 2, 700, 41], device)?)?;
-        let split = |qkv: Tensor| [(0, 4), (4, 2), (6, 2)].map(|(at, n)| qkv.narrow(1, at, n).unwrap());
+        let split =
+            |qkv: Tensor| [(0, 4), (4, 2), (6, 2)].map(|(at, n)| qkv.narrow(1, at, n).unwrap());
         let [q, k, v] = split(noise(&[5, 8, HEAD_DIM], 1, device)?);
         let [old_q, old_k, old_v] = split(noise(&[5, 8, HEAD_DIM], 1, device)?);
 
         rotation.apply_in_place(&q, &k)?;
         let (wanted_q, wanted_k) = rotation.apply(&old_q, &old_k)?;
-        assert_eq!([distance(&q, &wanted_q), distance(&k, &wanted_k), distance(&v, &old_v)], [0.0; 3]);
+        assert_eq!(
+            [
+                distance(&q, &wanted_q),
+                distance(&k, &wanted_k),
+                distance(&v, &old_v)
+            ],
+            [0.0; 3]
+        );
     }
     Ok(())
 }
@@ -31,7 +39,10 @@ fn the_rotary_slice_of_a_latent_head_is_rotated_in_place() -> Result<()> {
 
         let wanted = rotation.apply_one(&old.narrow(3, 32, HEAD_DIM)?)?;
         assert_eq!(distance(&head.narrow(3, 32, HEAD_DIM)?, &wanted), 0.0);
-        assert_eq!(distance(&head.narrow(3, 0, 32)?, &old.narrow(3, 0, 32)?), 0.0);
+        assert_eq!(
+            distance(&head.narrow(3, 0, 32)?, &old.narrow(3, 0, 32)?),
+            0.0
+        );
     }
     Ok(())
 }
@@ -39,15 +50,28 @@ fn the_rotary_slice_of_a_latent_head_is_rotated_in_place() -> Result<()> {
 #[test]
 fn keys_go_straight_into_candle_nn_cache() -> Result<()> {
     let rope = embedding(DEFAULT, CPU)?;
-    let (q, k) = (noise(&[2, 4, 7, HEAD_DIM], 1, CPU)?, noise(&[2, 2, 7, HEAD_DIM], 2, CPU)?);
+    let (q, k) = (
+        noise(&[2, 4, 7, HEAD_DIM], 1, CPU)?,
+        noise(&[2, 2, 7, HEAD_DIM], 2, CPU)?,
+    );
     let mut cache = KvCache::new(2, 4);
     for (offset, tokens) in [(0, 3), (3, 1), (4, 3)] {
-        let (q, k) = (q.narrow(2, offset, tokens)?, k.narrow(2, offset, tokens)?.contiguous()?);
+        let (q, k) = (
+            q.narrow(2, offset, tokens)?,
+            k.narrow(2, offset, tokens)?.contiguous()?,
+        );
         let (keys, _) = cache.append(&k, &k)?;
-        let got = rope.at(offset..offset + tokens)?.apply_into(&q, &k, &keys.narrow(2, offset, tokens)?)?;
+        let got = rope.at(offset..offset + tokens)?.apply_into(
+            &q,
+            &k,
+            &keys.narrow(2, offset, tokens)?,
+        )?;
         assert_eq!(distance(&got, &rope.apply(&q, &k, offset)?.0), 0.0);
     }
-    assert_eq!(distance(&cache.k()?.unwrap(), &rope.apply(&q, &k, 0)?.1), 0.0);
+    assert_eq!(
+        distance(&cache.k()?.unwrap(), &rope.apply(&q, &k, 0)?.1),
+        0.0
+    );
     assert_eq!(distance(&cache.v()?.unwrap(), &k), 0.0);
     Ok(())
 }
@@ -61,7 +85,10 @@ fn keys_move_within_one_cache() -> Result<()> {
         let wanted = shift.apply_one(&kept)?;
         shift.apply_one_into(&kept, &front)?;
         assert_eq!(distance(&front, &wanted), 0.0);
-        assert_refused(shift.apply_one_into(&kept, &cache.narrow(2, 1, 4)?), &["overlap"]);
+        assert_refused(
+            shift.apply_one_into(&kept, &cache.narrow(2, 1, 4)?),
+            &["overlap"],
+        );
     }
     Ok(())
 }
@@ -74,13 +101,23 @@ fn shifted_keys_equal_keys_rotated_there_and_the_inverse_undoes_it() -> Result<(
             let rope = embedding(parameters, device)?.pinned(1000)?;
             let rotation = rope.at(100..103)?;
             let at_100 = rotation.apply_one(&k)?;
-            assert!(distance(&rotation.inverse().apply_one(&at_100)?, &k) < 5e-7, "{parameters}");
+            assert!(
+                distance(&rotation.inverse().apply_one(&at_100)?, &k) < 5e-7,
+                "{parameters}"
+            );
 
             let moved = rope.shift(-40)?.apply_one(&at_100)?;
-            assert!(distance(&moved, &rope.at(60..63)?.apply_one(&k)?) < 1e-6, "{parameters}");
+            assert!(
+                distance(&moved, &rope.at(60..63)?.apply_one(&k)?) < 1e-6,
+                "{parameters}"
+            );
 
-            let moved = rope.shift(&Tensor::new(&[-100i64, 0, 5000], device)?)?.apply_one(&at_100)?;
-            let wanted = rope.at(&Tensor::new(&[0u32, 101, 5102], device)?)?.apply_one(&k)?;
+            let moved = rope
+                .shift(&Tensor::new(&[-100i64, 0, 5000], device)?)?
+                .apply_one(&at_100)?;
+            let wanted = rope
+                .at(&Tensor::new(&[0u32, 101, 5102], device)?)?
+                .apply_one(&k)?;
             assert!(distance(&moved, &wanted) < 1e-6, "{parameters}");
         }
     }
@@ -115,7 +152,11 @@ fn frequencies_differ_exactly_when_the_rotations_do() -> Result<()> {
         let mut found = 0;
         for (a, b) in lengths.into_iter().flat_map(|a| lengths.map(|b| (a, b))) {
             let differ = distance(&turned(a)?, &turned(b)?) > 0.0;
-            assert_eq!(rope.frequencies_differ(a, b), differ, "{parameters} at {a} and {b}");
+            assert_eq!(
+                rope.frequencies_differ(a, b),
+                differ,
+                "{parameters} at {a} and {b}"
+            );
             assert!(!rope.pinned(300)?.frequencies_differ(a, b));
             found += usize::from(differ);
         }

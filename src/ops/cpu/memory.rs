@@ -74,7 +74,10 @@ pub(in crate::ops) unsafe fn allocate(len: usize, dtype: DType) -> Result<CpuSto
 unsafe fn unwritten<T: Copy>(len: usize) -> Result<Vec<T>> {
     let mut vec: Vec<T> = Vec::new();
     if vec.try_reserve_exact(len).is_err() {
-        bail!("rope: {len} elements of {} bytes do not fit in memory", size_of::<T>())
+        bail!(
+            "rope: {len} elements of {} bytes do not fit in memory",
+            size_of::<T>()
+        )
     }
     #[cfg(target_os = "linux")]
     advise_huge_pages(vec.as_mut_ptr().cast(), len * size_of::<T>());

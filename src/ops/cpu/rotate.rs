@@ -6,10 +6,10 @@ use std::ops::Range;
 use candle_core::{DType, Result};
 use half::{bf16, f16};
 
+use super::for_ranges;
 use super::level::{Kernel, Level};
 use super::memory::{Addresses, addresses};
 use super::vector::{Element, Float, Scalar, Vector};
-use super::for_ranges;
 use crate::ops::plan::{Plan, slot};
 use crate::ops::storage::Buffers;
 
@@ -36,7 +36,11 @@ unsafe fn run<T: Element>(level: Level, plan: &Plan, addresses: Addresses) {
     let bytes = rows * plan.heads() * plan.head_dim * size_of::<T>();
     let addresses = &addresses;
     for_ranges(rows, bytes, |rows| {
-        let part = Part { plan, addresses, rows };
+        let part = Part {
+            plan,
+            addresses,
+            rows,
+        };
         // SAFETY: the caller's contract; and no two ranges share a row, hence no written element.
         unsafe {
             if plan.block_pairs == 1 {
@@ -70,7 +74,11 @@ struct Loop {
 impl<T: Element, const INTERLEAVED: bool> Kernel for Walk<'_, T, INTERLEAVED> {
     #[inline(always)]
     unsafe fn run<V: Vector<Float = f32>>(self) {
-        let Part { plan, addresses, mut rows } = self.0;
+        let Part {
+            plan,
+            addresses,
+            mut rows,
+        } = self.0;
         // A copy, which the compiler can see that no store changes.
         let plan = *plan;
         while !rows.is_empty() {
@@ -90,7 +98,12 @@ impl<T: Element, const INTERLEAVED: bool> Kernel for Walk<'_, T, INTERLEAVED> {
                     cos: table.wrapping_add(plan.cos_offset + row),
                     sin: table.wrapping_add(plan.sin_offset + row),
                 };
-                let by_head = Loop { count: operand.heads, src: src.head, dst: dst.head, table: 0 };
+                let by_head = Loop {
+                    count: operand.heads,
+                    src: src.head,
+                    dst: dst.head,
+                    table: 0,
+                };
                 let by_token = Loop {
                     count: tokens,
                     src: src.token,
@@ -117,7 +130,9 @@ impl<T: Element, const INTERLEAVED: bool> Kernel for Walk<'_, T, INTERLEAVED> {
                             }
                         } else {
                             for i in 0..inner.count {
-                                first.step(inner, i).turn_strided(&plan, src.channel, dst.channel);
+                                first
+                                    .step(inner, i)
+                                    .turn_strided(&plan, src.channel, dst.channel);
                             }
                         }
                     }
@@ -153,7 +168,11 @@ impl<T: Element> Head<T> {
     /// Turns all pairs of a head whose channels are adjacent.
     #[inline(always)]
     unsafe fn turn<V: Vector<Float = T::Float>, const INTERLEAVED: bool>(self, plan: &Plan) {
-        let run = if INTERLEAVED { plan.pairs } else { plan.block_pairs };
+        let run = if INTERLEAVED {
+            plan.pairs
+        } else {
+            plan.block_pairs
+        };
         let mut first = 0;
         while first < plan.pairs {
             let (mut pair, end) = (first, first + run);
@@ -189,7 +208,10 @@ impl<T: Element> Head<T> {
                 } else {
                     let channel = plan.start + first + *pair;
                     let partner = channel + plan.block_pairs;
-                    let (a, b) = (V::load(self.src.add(channel)), V::load(self.src.add(partner)));
+                    let (a, b) = (
+                        V::load(self.src.add(channel)),
+                        V::load(self.src.add(partner)),
+                    );
                     let (a, b) = self.turn_lanes(plan, *pair, a, b);
                     a.store(self.dst.add(channel));
                     b.store(self.dst.add(partner));
@@ -224,7 +246,9 @@ impl<T: Element> Head<T> {
                 self.dst.copy_from(self.src, plan.start);
             }
             if end < plan.head_dim {
-                self.dst.add(end).copy_from(self.src.add(end), plan.head_dim - end);
+                self.dst
+                    .add(end)
+                    .copy_from(self.src.add(end), plan.head_dim - end);
             }
         }
     }

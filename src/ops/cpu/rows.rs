@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Result};
 
+use super::for_ranges;
 use super::level::{Kernel, Level};
 use super::memory::{Addresses, addresses};
 use super::vector::Vector;
-use super::for_ranges;
 use crate::ops::rows::{Angles, IdKind, RowsPlan, slot};
 use crate::ops::storage::Buffers;
 
@@ -25,12 +25,22 @@ pub(in crate::ops) fn rows(
     let dtype = buffers.get(slot::TABLE)?.dtype();
     let addresses = &addresses(buffers);
     let rows = plan.batch * plan.tokens;
-    for_ranges(rows, 2 * rows * plan.pairs * dtype.size_in_bytes(), |rows| {
-        let fill = Fill { plan, angles, addresses, dtype, rows };
-        // SAFETY: the plan was checked against these buffers, which stay locked until we return,
-        // and no two ranges share a row.
-        unsafe { level.run(fill) }
-    });
+    for_ranges(
+        rows,
+        2 * rows * plan.pairs * dtype.size_in_bytes(),
+        |rows| {
+            let fill = Fill {
+                plan,
+                angles,
+                addresses,
+                dtype,
+                rows,
+            };
+            // SAFETY: the plan was checked against these buffers, which stay locked until we return,
+            // and no two ranges share a row.
+            unsafe { level.run(fill) }
+        },
+    );
     Ok(())
 }
 
@@ -87,7 +97,9 @@ impl Fill<'_> {
     /// The type's contract must hold, with `row` in `rows` and `axis` among the ids' axes.
     #[inline(always)]
     unsafe fn position(&self, axis: usize, row: usize) -> Position {
-        let Self { plan, addresses, .. } = self;
+        let Self {
+            plan, addresses, ..
+        } = self;
         let (batch, token) = (row / plan.tokens, row % plan.tokens);
         let index = plan.id_offset
             + axis * plan.axis_stride
@@ -105,7 +117,9 @@ impl Fill<'_> {
                 }
             }
         };
-        let whole = (plan.step * token as i64).wrapping_add(plan.start).wrapping_add(whole);
+        let whole = (plan.step * token as i64)
+            .wrapping_add(plan.start)
+            .wrapping_add(whole);
         Position { whole, fraction }
     }
 
@@ -114,7 +128,12 @@ impl Fill<'_> {
     /// The type's contract must hold, with `row` in `rows`, asked for once, and `F` the dtype.
     #[inline(always)]
     unsafe fn row<'a, F>(&self, row: usize) -> Row<'a, F> {
-        let RowsPlan { batch, tokens, pairs, .. } = *self.plan;
+        let RowsPlan {
+            batch,
+            tokens,
+            pairs,
+            ..
+        } = *self.plan;
         let table = self.addresses.of::<MaybeUninit<F>>(slot::TABLE);
         // SAFETY: the caller's contract.
         [row, batch * tokens + row]
@@ -136,13 +155,17 @@ fn fill_f32(angles: &Angles, positions: &[Position], [cos, sin]: Row<f32>) {
     let mut phases = [0; CHUNK];
     for (chunk, (cos, sin)) in cos.chunks_mut(CHUNK).zip(sin.chunks_mut(CHUNK)).enumerate() {
         let pairs = chunk * CHUNK..chunk * CHUNK + cos.len();
-        let steps = angles.fine[pairs.clone()].iter().zip(&angles.coarse[pairs.clone()]);
+        let steps = angles.fine[pairs.clone()]
+            .iter()
+            .zip(&angles.coarse[pairs.clone()]);
         if let [position] = positions {
             for (slot, (fine, coarse)) in phases.iter_mut().zip(steps) {
                 *slot = phase(*position, *fine, *coarse);
             }
         } else {
-            for ((slot, (fine, coarse)), axis) in phases.iter_mut().zip(steps).zip(&angles.axes[pairs]) {
+            for ((slot, (fine, coarse)), axis) in
+                phases.iter_mut().zip(steps).zip(&angles.axes[pairs])
+            {
                 *slot = phase(positions[*axis], *fine, *coarse);
             }
         }
@@ -180,6 +203,14 @@ fn cos_sin(phase: u32) -> (f32, f32) {
     cos = x2.mul_add(cos, 1.0 / 24.0);
     cos = x2.mul_add(cos, -0.5);
     cos = x2.mul_add(cos, 1.0);
-    let (cos, sin) = if quarter & 1 == 0 { (cos, sin) } else { (-sin, cos) };
-    if quarter & 2 == 0 { (cos, sin) } else { (-cos, -sin) }
+    let (cos, sin) = if quarter & 1 == 0 {
+        (cos, sin)
+    } else {
+        (-sin, cos)
+    };
+    if quarter & 2 == 0 {
+        (cos, sin)
+    } else {
+        (-cos, -sin)
+    }
 }

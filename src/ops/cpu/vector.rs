@@ -8,7 +8,9 @@ use half::{bf16, f16};
 use crate::ops::plan::Plan;
 
 /// A type that arithmetic is done in.
-pub(super) trait Float: Element<Float = Self> + Mul<Output = Self> + Neg<Output = Self> {
+pub(super) trait Float:
+    Element<Float = Self> + Mul<Output = Self> + Neg<Output = Self>
+{
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     fn scales(plan: &Plan) -> [Self; 2];
 }

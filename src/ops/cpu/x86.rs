@@ -50,7 +50,11 @@ impl Avx2 {
     #[inline(always)]
     unsafe fn swap_middle(lanes: __m256) -> __m256 {
         // SAFETY: the contract of `Vector`.
-        unsafe { _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(lanes))) }
+        unsafe {
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(
+                lanes,
+            )))
+        }
     }
 }
 
@@ -59,7 +63,12 @@ impl Vector for Avx2 {
     type Narrower = Scalar<f32>;
     const LANES: usize = 8;
 
-    arithmetic!(_mm256_set1_ps, _mm256_mul_ps, _mm256_fmadd_ps, _mm256_fmsub_ps);
+    arithmetic!(
+        _mm256_set1_ps,
+        _mm256_mul_ps,
+        _mm256_fmadd_ps,
+        _mm256_fmsub_ps
+    );
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
@@ -87,9 +96,10 @@ impl Vector for Avx2 {
                     let joined = _mm256_permute4x64_epi64::<0b10_00>(packed);
                     _mm_storeu_si128(to.cast(), _mm256_castsi256_si128(joined));
                 }
-                DType::F16 => {
-                    _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
-                }
+                DType::F16 => _mm_storeu_si128(
+                    to.cast(),
+                    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0),
+                ),
                 _ => _mm256_storeu_ps(to.cast(), self.0),
             }
         }
@@ -174,7 +184,12 @@ impl Vector for Avx512 {
     type Narrower = Avx2;
     const LANES: usize = 16;
 
-    arithmetic!(_mm512_set1_ps, _mm512_mul_ps, _mm512_fmadd_ps, _mm512_fmsub_ps);
+    arithmetic!(
+        _mm512_set1_ps,
+        _mm512_mul_ps,
+        _mm512_fmadd_ps,
+        _mm512_fmsub_ps
+    );
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {

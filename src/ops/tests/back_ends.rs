@@ -50,9 +50,9 @@ impl BackEnd {
         jobs: [Job; N],
     ) -> Result<[Tensor; N]> {
         match self {
-            Self::Cpu(level) => {
-                ops::rotate_with(turn, table, jobs, |plan, buffers| cpu::rotate(*level, plan, buffers))
-            }
+            Self::Cpu(level) => ops::rotate_with(turn, table, jobs, |plan, buffers| {
+                cpu::rotate(*level, plan, buffers)
+            }),
             Self::Device(_) => ops::rotate(turn, table, jobs),
             #[cfg(target_os = "linux")]
             Self::MetalOnHost(capacity) => ops::rotate_with(turn, table, jobs, |plan, buffers| {
@@ -63,9 +63,11 @@ impl BackEnd {
 
     pub fn rows(&self, angles: &Angles, ids: &Ids, dtype: DType) -> Result<Tensor> {
         match self {
-            Self::Cpu(level) => ops::rows_with(angles, ids, dtype, &Device::Cpu, |plan, buffers| {
-                cpu::rows(*level, plan, angles, buffers)
-            }),
+            Self::Cpu(level) => {
+                ops::rows_with(angles, ids, dtype, &Device::Cpu, |plan, buffers| {
+                    cpu::rows(*level, plan, angles, buffers)
+                })
+            }
             Self::Device(device) => ops::rows(angles, ids, dtype, device),
             #[cfg(target_os = "linux")]
             Self::MetalOnHost(capacity) => {
@@ -98,7 +100,10 @@ mod metal_on_host {
     /// A real GPU's, and one so small that threads visit many heads and take several turns.
     pub fn capacities() -> impl Iterator<Item = Capacity> {
         let loaded = symbol(RowsLaunch::kernel(DType::F32)).is_some();
-        let tiny = Capacity { enough_threads: 32, max_threads: 1 };
+        let tiny = Capacity {
+            enough_threads: 32,
+            max_threads: 1,
+        };
         [Capacity::GPU, tiny].into_iter().filter(move |_| loaded)
     }
 
@@ -112,7 +117,9 @@ mod metal_on_host {
         let dtype = buffers.get(slot::SRC[0])?.dtype();
         let addresses = addresses(buffers);
         let at: [Buffer; slot::COUNT] = std::array::from_fn(|slot| addresses.of(slot));
-        let aligned = at.iter().all(|address| address.addr().is_multiple_of(PACK_BYTES));
+        let aligned = at
+            .iter()
+            .all(|address| address.addr().is_multiple_of(PACK_BYTES));
         let (name, launch) = Launch::new(plan, dtype, aligned, capacity);
         // SAFETY: this is the kernel's signature, and the plan was checked against these buffers.
         unsafe {

@@ -10,7 +10,9 @@ const HEADER: &str = include_str!("../../../kernels/rope.h");
 const METAL: &str = include_str!("../../../kernels/rope.metal");
 
 fn between<'a>(text: &'a str, open: &str, close: &str) -> &'a str {
-    let (_, rest) = text.split_once(open).unwrap_or_else(|| panic!("no `{open}`"));
+    let (_, rest) = text
+        .split_once(open)
+        .unwrap_or_else(|| panic!("no `{open}`"));
     rest.split_once(close).unwrap().0
 }
 
@@ -24,11 +26,17 @@ fn c_layout(name: &str) -> (usize, Vec<(&'static str, usize)>) {
     }
     let (mut size, mut fields) = (0, Vec::new());
     let body = between(HEADER, &format!("struct {name} {{"), "};");
-    for (kind, names) in body.split(';').filter_map(|line| line.trim().split_once(' ')) {
+    for (kind, names) in body
+        .split(';')
+        .filter_map(|line| line.trim().split_once(' '))
+    {
         let (element, _) = c_layout(kind);
         for declared in names.split(", ") {
             let (field, count) = declared.split_once('[').unwrap_or((declared, "1]"));
-            assert!(usize::is_multiple_of(size, element.min(8)), "{name}.{field} is misaligned");
+            assert!(
+                usize::is_multiple_of(size, element.min(8)),
+                "{name}.{field} is misaligned"
+            );
             fields.push((field, size));
             size += element * count.trim_end_matches(']').parse::<usize>().unwrap();
         }
@@ -59,8 +67,15 @@ fn structs_have_one_layout_in_rust_cuda_and_metal() {
 
 #[test]
 fn id_kinds_have_one_numbering() {
-    for (name, kind) in [("U32", IdKind::U32), ("I64", IdKind::I64), ("F32", IdKind::F32)] {
-        assert!(HEADER.contains(&format!("ID_{name} = {}", kind as u64)), "{name}");
+    for (name, kind) in [
+        ("U32", IdKind::U32),
+        ("I64", IdKind::I64),
+        ("F32", IdKind::F32),
+    ] {
+        assert!(
+            HEADER.contains(&format!("ID_{name} = {}", kind as u64)),
+            "{name}"
+        );
     }
 }
 
@@ -70,15 +85,30 @@ fn metal_buffer_numbers_are_the_slots() {
         let signature = between(METAL, kernel, "{");
         assert_eq!(signature.matches("[[buffer(").count(), arguments.len());
         for (name, slot) in arguments {
-            assert!(signature.contains(&format!(" {name} [[buffer({slot})]]")), "{name}");
+            assert!(
+                signature.contains(&format!(" {name} [[buffer({slot})]]")),
+                "{name}"
+            );
         }
     };
     use plan::slot::{COUNT, DST, SRC, TABLE};
-    let buffers = [("q_src", SRC[0]), ("q_dst", DST[0]), ("k_src", SRC[1]), ("k_dst", DST[1])];
-    check("kernel void name(", &[&buffers[..], &[("table", TABLE), ("launch", COUNT)]].concat());
+    let buffers = [
+        ("q_src", SRC[0]),
+        ("q_dst", DST[0]),
+        ("k_src", SRC[1]),
+        ("k_dst", DST[1]),
+    ];
+    check(
+        "kernel void name(",
+        &[&buffers[..], &[("table", TABLE), ("launch", COUNT)]].concat(),
+    );
     check(
         "kernel void rope_rows_f32(",
-        &[("table", rows::slot::TABLE), ("ids", rows::slot::IDS), ("launch", rows::slot::COUNT)],
+        &[
+            ("table", rows::slot::TABLE),
+            ("ids", rows::slot::IDS),
+            ("launch", rows::slot::COUNT),
+        ],
     );
 }
 
@@ -93,7 +123,10 @@ fn nvrtc_compiles_for_old_and_future_gpus() -> candle_core::Result<()> {
         assert_eq!(ptx.contains("cvt.rn.bf16.f32"), architecture >= 80);
         // CI assembles these, and inspects the machine code.
         if let Some(folder) = std::env::var_os("ROPE_PTX_FOLDER") {
-            std::fs::write(std::path::Path::new(&folder).join(format!("{architecture}.ptx")), ptx)?;
+            std::fs::write(
+                std::path::Path::new(&folder).join(format!("{architecture}.ptx")),
+                ptx,
+            )?;
         }
     }
     assert!(compile(9990)?.contains(".entry rope_packed_bf16"));

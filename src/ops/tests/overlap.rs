@@ -10,7 +10,11 @@ use crate::ops::overlap::{Overlap, View};
 fn view() -> impl Strategy<Value = View> {
     let dims = prop::array::uniform4(prop_oneof![1 => Just(0), 30 => 1..4usize]);
     let strides = prop::array::uniform4(prop_oneof![0..6usize, 0..80usize]);
-    (0..40usize, dims, strides).prop_map(|(offset, dims, strides)| View { offset, dims, strides })
+    (0..40usize, dims, strides).prop_map(|(offset, dims, strides)| View {
+        offset,
+        dims,
+        strides,
+    })
 }
 
 fn elements(view: &View) -> Vec<usize> {

@@ -37,8 +37,16 @@ fn memory() -> impl Strategy<Value = Memory> {
         2 => Just(vec![0, 2, 1, 3]),
         1 => Just(vec![0, 1, 2, 3]).prop_shuffle(),
     ];
-    let margins = (0..2usize, 0..2usize, 0..3usize, select(&[0, 0, 0, 0, 8, 1][..]));
-    (order, margins).prop_map(|(order, margins)| Memory { order, margins: margins.into() })
+    let margins = (
+        0..2usize,
+        0..2usize,
+        0..3usize,
+        select(&[0, 0, 0, 0, 8, 1][..]),
+    );
+    (order, margins).prop_map(|(order, margins)| Memory {
+        order,
+        margins: margins.into(),
+    })
 }
 
 fn channels() -> impl Strategy<Value = Channels> {
@@ -50,7 +58,12 @@ fn channels() -> impl Strategy<Value = Channels> {
             2 | 3 => (run, run),
             _ => (2 * run, run),
         };
-        Channels { head_dim: start + 2 * pairs + after, start, pairs, block_pairs }
+        Channels {
+            head_dim: start + 2 * pairs + after,
+            start,
+            pairs,
+            block_pairs,
+        }
     })
 }
 
@@ -85,7 +98,11 @@ fn noise(dims: &[usize], dtype: DType, seed: u64) -> Result<Tensor> {
 }
 
 fn values(tensor: &Tensor) -> Result<Vec<f64>> {
-    tensor.to_device(&Device::Cpu)?.flatten_all()?.to_dtype(DType::F64)?.to_vec1()
+    tensor
+        .to_device(&Device::Cpu)?
+        .flatten_all()?
+        .to_dtype(DType::F64)?
+        .to_vec1()
 }
 
 fn bits(tensor: &Tensor) -> Result<Vec<u64>> {
@@ -101,7 +118,12 @@ struct Operand {
 impl Case {
     fn operand(&self, index: usize, device: &Device) -> Result<Operand> {
         let Memory { order, margins } = &self.memory[index];
-        let dims = [self.batch, self.heads[index.min(1)], self.tokens, self.turn.channels.head_dim];
+        let dims = [
+            self.batch,
+            self.heads[index.min(1)],
+            self.tokens,
+            self.turn.channels.head_dim,
+        ];
         let padded: Vec<_> = order.iter().map(|&d| dims[d] + margins[d]).collect();
         let buffer = noise(&padded, self.dtype, index as u64)?.to_device(device)?;
         let view = self.view(index, &buffer)?;
@@ -131,7 +153,11 @@ impl Case {
             Window::Tokens { first, count } => first + count,
             Window::Broadcast => 1,
         };
-        noise(&[2, self.table_batch, rows, self.turn.channels.pairs], table_dtype(self.dtype), 9)
+        noise(
+            &[2, self.table_batch, rows, self.turn.channels.pairs],
+            table_dtype(self.dtype),
+            9,
+        )
     }
 
     /// Checks one result: rounded once from the reference, and exact where nothing turns.
@@ -145,11 +171,20 @@ impl Case {
             DType::F32 => (0.0, 4e-7),
             _ => (0.0, 1e-15),
         };
-        let Channels { head_dim, start, pairs, .. } = self.turn.channels;
+        let Channels {
+            head_dim,
+            start,
+            pairs,
+            ..
+        } = self.turn.channels;
         assert_eq!(got.len(), wanted.len());
         for (i, (got, wanted)) in got.into_iter().zip(wanted).enumerate() {
             let turns = (start..start + 2 * pairs).contains(&(i % head_dim));
-            let allowed = if turns { rounding * wanted.abs() + arithmetic } else { 0.0 };
+            let allowed = if turns {
+                rounding * wanted.abs() + arithmetic
+            } else {
+                0.0
+            };
             assert!(
                 (got - wanted).abs() <= allowed,
                 "{back_end:?} differs from the reference at {i}: {got} for {wanted}"
@@ -164,7 +199,10 @@ impl Case {
         for (at, value) in written.view.strided_index().zip(bits(wanted)?) {
             expected[at] = value;
         }
-        assert!(bits(&written.buffer)? == expected, "operand {index} was written wrongly");
+        assert!(
+            bits(&written.buffer)? == expected,
+            "operand {index} was written wrongly"
+        );
         Ok(())
     }
 
@@ -174,14 +212,22 @@ impl Case {
             let device = back_end.device();
             let (turn, table) = (&self.turn, self.table()?.to_device(device)?);
             let [q, k, slot] = [0, 1, 2].map(|index| self.operand(index, device).unwrap());
-            let job = |src, dst| Job { name: "x", src, dst };
+            let job = |src, dst| Job {
+                name: "x",
+                src,
+                dst,
+            };
 
-            let [new_q, new_k] = back_end.rotate(turn, &table, [job(&q.view, None), job(&k.view, None)])?;
+            let [new_q, new_k] =
+                back_end.rotate(turn, &table, [job(&q.view, None), job(&k.view, None)])?;
             assert!(new_q.is_contiguous() && new_k.is_contiguous());
             let results = (bits(&new_q)?, bits(&new_k)?);
             match &first_on_cpu {
                 Some(first) if matches!(back_end, BackEnd::Cpu(_)) => {
-                    assert!(*first == results, "{back_end:?} differs from the first level")
+                    assert!(
+                        *first == results,
+                        "{back_end:?} differs from the first level"
+                    )
                 }
                 _ => {
                     self.check_against_reference(back_end, &q.view, &new_q)?;
@@ -197,7 +243,11 @@ impl Case {
             assert!(bits(&k_alone)? == results.1);
 
             // This also shows that the calls above left q and k as they were.
-            back_end.rotate(turn, &table, [job(&q.view, Some(&q.view)), job(&k.view, Some(&k.view))])?;
+            back_end.rotate(
+                turn,
+                &table,
+                [job(&q.view, Some(&q.view)), job(&k.view, Some(&k.view))],
+            )?;
             self.check_written(0, &q, &new_q)?;
             self.check_written(1, &k, &new_k)?;
             first_on_cpu.get_or_insert(results);
@@ -216,15 +266,32 @@ proptest! {
 }
 
 /// As a projection leaves q and k, and as a KV cache takes k.
-fn model_case(dtype: DType, head_dim: usize, pairs: usize, block_pairs: usize, tokens: usize) -> Case {
-    let memory = |order: [usize; 4], margins| Memory { order: order.to_vec(), margins };
+fn model_case(
+    dtype: DType,
+    head_dim: usize,
+    pairs: usize,
+    block_pairs: usize,
+    tokens: usize,
+) -> Case {
+    let memory = |order: [usize; 4], margins| Memory {
+        order: order.to_vec(),
+        margins,
+    };
     let projected = memory([0, 2, 1, 3], [0; 4]);
     Case {
         dtype,
         turn: Turn {
-            channels: Channels { head_dim, start: 0, pairs, block_pairs },
+            channels: Channels {
+                head_dim,
+                start: 0,
+                pairs,
+                block_pairs,
+            },
             layout: HeadLayout::HeadsFirst,
-            window: Window::Tokens { first: 2, count: tokens },
+            window: Window::Tokens {
+                first: 2,
+                count: tokens,
+            },
             cos_scale: 1.0,
             sin_scale: 1.0,
         },
@@ -232,7 +299,11 @@ fn model_case(dtype: DType, head_dim: usize, pairs: usize, block_pairs: usize, t
         heads: [3, 1],
         tokens,
         table_batch: 2,
-        memory: [projected.clone(), projected, memory([0, 1, 2, 3], [0, 0, 5, 0])],
+        memory: [
+            projected.clone(),
+            projected,
+            memory([0, 1, 2, 3], [0, 0, 5, 0]),
+        ],
     }
 }
 
@@ -271,7 +342,12 @@ fn sixteen_bit_results_round_to_nearest_even() -> Result<()> {
     let shape = (1, 1024, 1, 64);
     let every_bf16 = Tensor::from_iter((0..=u16::MAX).map(half::bf16::from_bits), &Device::Cpu)?;
     let every_f16 = Tensor::from_iter((0..=u16::MAX).map(half::f16::from_bits), &Device::Cpu)?;
-    for (x, block_pairs) in [(&every_bf16, 1), (&every_bf16, 32), (&every_f16, 1), (&every_f16, 32)] {
+    for (x, block_pairs) in [
+        (&every_bf16, 1),
+        (&every_bf16, 32),
+        (&every_f16, 1),
+        (&every_f16, 32),
+    ] {
         let x = x.reshape(shape)?;
         let mut turn = model_case(x.dtype(), 64, 32, block_pairs, 1).turn;
         turn.window = Window::Broadcast;
@@ -280,11 +356,26 @@ fn sixteen_bit_results_round_to_nearest_even() -> Result<()> {
         let wanted = values(&exact.to_dtype(DType::F32)?.to_dtype(x.dtype())?)?;
         // Apple's GPUs may flush subnormal f32.
         for back_end in ALL.iter().filter(|back_end| !back_end.device().is_metal()) {
-            let (x, table) = (x.to_device(back_end.device())?, table.to_device(back_end.device())?);
-            let [got] = back_end.rotate(&turn, &table, [Job { name: "x", src: &x, dst: None }])?;
+            let (x, table) = (
+                x.to_device(back_end.device())?,
+                table.to_device(back_end.device())?,
+            );
+            let [got] = back_end.rotate(
+                &turn,
+                &table,
+                [Job {
+                    name: "x",
+                    src: &x,
+                    dst: None,
+                }],
+            )?;
             for (got, wanted) in values(&got)?.into_iter().zip(&wanted) {
                 let same = got == *wanted || (got.is_nan() && wanted.is_nan());
-                assert!(same, "{back_end:?} gives {got} for {wanted} in {:?}", x.dtype());
+                assert!(
+                    same,
+                    "{back_end:?} gives {got} for {wanted} in {:?}",
+                    x.dtype()
+                );
             }
         }
     }

@@ -25,7 +25,10 @@ fn check(
                 for (pair, (radians, &axis)) in radians.iter().zip(axes).enumerate() {
                     let angle = position(axis, row) * radians;
                     let error = (cos[pair] - angle.cos()).hypot(sin[pair] - angle.sin());
-                    assert!(error <= allowed, "{back_end:?} is off by {error:e} at angle {angle}");
+                    assert!(
+                        error <= allowed,
+                        "{back_end:?} is off by {error:e} at angle {angle}"
+                    );
                 }
             }
         }
@@ -34,7 +37,9 @@ fn check(
 }
 
 fn geometric(pairs: usize) -> Vec<f64> {
-    (0..pairs).map(|pair| 5e5f64.powf(-(pair as f64) / pairs as f64)).collect()
+    (0..pairs)
+        .map(|pair| 5e5f64.powf(-(pair as f64) / pairs as f64))
+        .collect()
 }
 
 proptest! {
@@ -85,5 +90,7 @@ fn tables_large_enough_for_threads() -> Result<()> {
     let tokens = crate::ops::cpu::PARALLEL_BYTES / (2 * 64 * 4) + 3;
     let start = (1 << 24) - tokens as i64;
     let ids = |_: &Device| Ok(Ids::Range { start, tokens });
-    check(&geometric(64), &[0; 64], ids, |_, row| start as f64 + row as f64)
+    check(&geometric(64), &[0; 64], ids, |_, row| {
+        start as f64 + row as f64
+    })
 }
