@@ -1,0 +1,57 @@
+//! A user's crate: the README's snippet, and a Llama attention layer with a KV cache.
+
+use candle_core::{D, DType, Device, Module, Result, Tensor};
+use candle_nn::kv_cache::KvCache;
+use candle_nn::{Linear, VarBuilder, VarMap, linear_no_bias};
+use candle_rope::Rotation;
+
+const CONFIG: &str = r#"{"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}"#;
+
+fn readme(config_json: &str, q: Tensor, k: Tensor) -> Result<(Tensor, Tensor)> {
+    let (device, offset) = (Device::Cpu, 3);
+    include!("readme.rs")
+}
+
+/// The output for the last token of `x`, which needs no mask.
+fn attend(qkv: &Linear, x: &Tensor, rotation: &Rotation, cache: &mut KvCache) -> Result<Tensor> {
+    let tokens = x.dim(1)?;
+    let heads = qkv
+        .forward(x)?
+        .reshape((1, tokens, 12, 16))?
+        .transpose(1, 2)?;
+    let (q, k) = rotation.apply(&heads.narrow(1, 0, 4)?, &heads.narrow(1, 4, 4)?)?;
+    let (k, v) = cache.append(&k, &heads.narrow(1, 8, 4)?.contiguous()?)?;
+    let scores = (q.narrow(2, tokens - 1, 1)?.matmul(&k.t()?)? / 4.0)?;
+    candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&v)
+}
+
+fn largest_difference(a: &Tensor, b: &Tensor) -> Result<f32> {
+    (a - b)?.abs()?.max_all()?.to_scalar()
+}
+
+fn main() -> Result<()> {
+    let device = &Device::Cpu;
+    let rope =
+        candle_rope::RotaryEmbedding::new(&candle_rope::RopeConfig::from_json(CONFIG)?, device)?;
+
+    let ones = Tensor::ones((1, 4, 2, 16), DType::F32, device)?;
+    let (q, _) = readme(CONFIG, ones.clone(), ones.clone())?;
+    assert_eq!(
+        largest_difference(&q, &rope.at(3..5)?.apply_one(&ones)?)?,
+        0.0
+    );
+    assert!(largest_difference(&q, &ones)? > 0.5);
+
+    // Attention sees only distances, so a whole prompt at 0 equals one fed in two steps at 5000.
+    let weights = VarBuilder::from_varmap(&VarMap::new(), DType::F32, device);
+    let qkv = linear_no_bias(64, 3 * 64, weights)?;
+    let x = Tensor::rand(-1f32, 1.0, (1, 6, 64), device)?;
+    let at_once = attend(&qkv, &x, &rope.at(0..6)?, &mut KvCache::new(2, 8))?;
+    let mut cache = KvCache::new(2, 8);
+    attend(&qkv, &x.narrow(1, 0, 5)?, &rope.at(5000..5005)?, &mut cache)?;
+    let stepwise = attend(&qkv, &x.narrow(1, 5, 1)?, &rope.at(5005..5006)?, &mut cache)?;
+    assert!(largest_difference(&at_once, &stepwise)? < 1e-4);
+    println!("the README's snippet and the attention layer ran");
+    Ok(())
+}

@@ -1,0 +1,152 @@
+"""Times PyTorch eager, torch.compile and ONNX Runtime beside candle-rope, and prints one table.
+
+Needs torch, and on the CPU also onnx and onnxruntime. Every peer gets 32 + 8 heads of 128 in
+token-major memory, with its cos/sin rows ready, and its result is checked before it is timed.
+"""
+
+import argparse
+import itertools
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+HEADS, HEAD_DIM = (32, 8), 128
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+GPU_WORKING_SET, MAX_GPU_BUFFERS = 512 << 20, 512
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+Call = Callable[[], Pair]
+
+
+def rotate(
+    q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool
+) -> Pair:
+    def turn(x: torch.Tensor) -> torch.Tensor:
+        a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+        turned = (a * cos - b * sin, b * cos + a * sin)
+        return torch.stack(turned, dim=-1).flatten(-2) if interleaved else torch.cat(turned, dim=-1)
+
+    return turn(q), turn(k)
+
+
+def onnx_runtime(inputs: Pair, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool) -> Call:
+    """The RotaryEmbedding operator, bound to outputs that it reuses."""
+    import onnx
+    import onnxruntime
+
+    kind = onnx.helper.np_dtype_to_tensor_dtype(cos.numpy().dtype)
+    flat = [x.transpose(1, 2).flatten(2) for x in inputs]
+    feeds = {"q": flat[0], "k": flat[1], "cos": cos[None], "sin": sin[None]}
+    results = {"new_q": torch.empty_like(flat[0]), "new_k": torch.empty_like(flat[1])}
+    nodes = [
+        onnx.helper.make_node(
+            "RotaryEmbedding",
+            [name, "cos", "sin"],
+            [f"new_{name}"],
+            num_heads=heads,
+            interleaved=int(interleaved),
+        )
+        for name, heads in zip("qk", HEADS, strict=True)
+    ]
+    declared = [
+        [onnx.helper.make_tensor_value_info(name, kind, x.shape) for name, x in group.items()]
+        for group in (feeds, results)
+    ]
+    graph = onnx.helper.make_graph(nodes, "rope", declared[0], declared[1])
+    opsets = [onnx.helper.make_opsetid("", 23)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=11)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    runtime = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    binding = runtime.io_binding()
+    for bind, group in ((binding.bind_input, feeds), (binding.bind_output, results)):
+        for name, x in group.items():
+            bind(name, "cpu", 0, x.numpy().dtype, tuple(x.shape), x.data_ptr())
+    q, k = (x.unflatten(2, (-1, HEAD_DIM)).transpose(1, 2) for x in results.values())
+
+    def call() -> Pair:
+        runtime.run_with_iobinding(binding)
+        return q, k
+
+    return call
+
+
+def microseconds(call: Call, device: str) -> float:
+    """The median of nine samples, as in the Rust benchmark."""
+
+    def sample() -> float:
+        start, calls = time.perf_counter(), 0
+        while time.perf_counter() - start < 0.01:
+            batch = calls // 2 + 1
+            for _ in range(batch):
+                call()
+            getattr(torch, device).synchronize()
+            calls += batch
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    sample()
+    return statistics.median(sample() for _ in range(9))
+
+
+def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[str, float]:
+    def projected() -> Pair:
+        q, k = (torch.rand(1, tokens, heads, HEAD_DIM, device=device) for heads in HEADS)
+        return q.to(DTYPES[dtype]).transpose(1, 2), k.to(DTYPES[dtype]).transpose(1, 2)
+
+    first = projected()
+    count = min(-(-GPU_WORKING_SET // sum(x.nbytes for x in first)), MAX_GPU_BUFFERS)
+    others = [] if device == "cpu" else [projected() for _ in range(count - 1)]
+    angles = 6 * torch.rand(tokens, HEAD_DIM // 2, device=device)
+    cos, sin = angles.cos().to(DTYPES[dtype]), angles.sin().to(DTYPES[dtype])
+
+    def cycling(function: Callable[..., Pair]) -> Call:
+        inputs = itertools.cycle([first, *others])
+        return lambda: function(*next(inputs), cos, sin, interleaved)
+
+    torch.compiler.reset()
+    peers = {"eager": cycling(rotate), "compile": cycling(torch.compile(rotate, dynamic=False))}
+    # ONNX Runtime's CPU operator has no bf16.
+    if device == "cpu" and dtype != "bf16":
+        peers["onnx"] = onnx_runtime(first, cos, sin, interleaved)
+    wanted = rotate(first[0].float(), first[1].float(), cos.float(), sin.float(), interleaved)
+    for call in peers.values():
+        torch.testing.assert_close(call(), wanted, atol=0.02, rtol=0, check_dtype=False)
+    return {name: microseconds(call, device) for name, call in peers.items()}
+
+
+def time_ours(command: list[str], call: str, row: str) -> float:
+    table = subprocess.run(
+        [*command, f"| {call} {row}"], check=True, stdout=subprocess.PIPE, text=True
+    )
+    return float(table.stdout.splitlines()[-1].split("|")[5])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
+    parser.add_argument("--binary", type=Path, help="a built benchmark, to run instead of cargo")
+    args = parser.parse_args()
+    features = {"cpu": "", "cuda": "cuda", "mps": "metal"}[args.device]
+    cargo = ["cargo", "bench", "--quiet", "--bench", "rope", "--features", features, "--"]
+    command = [str(args.binary.resolve())] if args.binary else cargo
+    sizes = [1, 16, 512, 4096] + ([] if args.device == "cpu" else [8192, 65536])
+
+    print(
+        "| dtype | pairing | tokens | new, µs | in place, µs | eager / new | compile / new "
+        "| ONNX Runtime / in place |\n|---|---|--:|--:|--:|--:|--:|--:|"
+    )
+    for dtype, pairing, tokens in itertools.product(DTYPES, ["half", "interleaved"], sizes):
+        row = f"| {dtype} | {pairing} | {tokens} |"
+        new, in_place = (time_ours(command, call, row) for call in ("new", "in place"))
+        peers = time_peers(dtype, pairing == "interleaved", tokens, args.device)
+        onnx = f"{peers['onnx'] / in_place:.1f}" if "onnx" in peers else "-"
+        ratios = f"{peers['eager'] / new:.1f} | {peers['compile'] / new:.1f} | {onnx}"
+        print(f"{row} {new:.2f} | {in_place:.2f} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
