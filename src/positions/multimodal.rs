@@ -6,7 +6,7 @@ use candle_core::{Device, Result, Tensor, bail};
 
 use super::Grid;
 use super::host::{MAX_TOKENS, Matrix, token_count};
-use super::placeholders::{IMAGE, TEXT, VIDEO};
+use super::placeholders::{IMAGE, VIDEO};
 
 /// The most that a video's length or a decoding step may add to an id. Sums then fit in an i64.
 const MAX_STEP: u32 = u32::MAX;
@@ -124,48 +124,39 @@ impl MultimodalPrompt {
 
         let images = Span::of_grids(&self.images, merge_size)?;
         let videos = self.video_spans(family, merge_size)?;
-        for (kind, name, spans) in [(IMAGE, "image", &images), (VIDEO, "video", &videos)] {
-            let found = kept.iter().filter(|&&i| types.values[i] == kind).count();
-            let needed: u64 = spans.iter().map(|span| span.len() as u64).sum();
-            if found as u64 != needed {
-                bail!(
-                    "the prompt has {found} {name} placeholder tokens, but the {name} grids make \
-                     {needed} at spatial_merge_size {merge_size}"
-                )
-            }
-        }
+        let count = |kind| kept.iter().filter(|&&i| types.values[i] == kind).count();
+        let mut images = checked_runs("image", images, count(IMAGE), merge_size)?;
+        let mut videos = checked_runs("video", videos, count(VIDEO), merge_size)?;
 
-        let (mut images, mut videos) = (Span::runs(&images), Span::runs(&videos));
         let mut ids = vec![0; 3 * batch * tokens];
         let mut next_ids = vec![0; batch];
         let mut deltas = vec![0; batch];
-        let same_run =
-            |&a: &usize, &b: &usize| a / tokens == b / tokens && types.values[a] == types.values[b];
-        for run in kept.chunk_by(same_run) {
-            let (row, column) = (run[0] / tokens, run[0] % tokens);
+        let row_and_type = |i: usize| (i / tokens, types.values[i]);
+        for run in kept.chunk_by(|&a, &b| row_and_type(a) == row_and_type(b)) {
+            let (row, kind) = row_and_type(run[0]);
+            let span = match kind {
+                IMAGE => images.next(),
+                VIDEO => videos.next(),
+                _ => None,
+            };
+            // The totals agree and so did every earlier run, so placeholders always have a span.
+            if let Some(span) = span
+                && span.grid.len() != run.len()
+            {
+                bail!(
+                    "the run of placeholders at [{row}, {}] has {} tokens, but its grid makes {} \
+                     in {family:?}",
+                    run[0] % tokens,
+                    run.len(),
+                    span.grid.len()
+                )
+            }
             let start = next_ids[row];
-            let mut place = |(&token, offsets): (&usize, [i64; 3])| {
+            for (i, &token) in run.iter().enumerate() {
+                let offsets = span.map_or([i as i64; 3], |span| span.offsets(i));
                 for (axis, offset) in offsets.into_iter().enumerate() {
                     ids[axis * batch * tokens + token] = start + offset;
                     next_ids[row] = next_ids[row].max(start + offset + 1);
-                }
-            };
-            match types.values[run[0]] {
-                TEXT => run.iter().zip((0..).map(|i| [i; 3])).for_each(&mut place),
-                kind => {
-                    let (name, span) = match kind {
-                        IMAGE => ("image", images.next()),
-                        _ => ("video", videos.next()),
-                    };
-                    let needed = span.map_or(0, |span| span.grid.len());
-                    let Some(span) = span.filter(|_| needed == run.len()) else {
-                        bail!(
-                            "the run of {name} placeholders at [{row}, {column}] has {} tokens, but \
-                             its grid makes {needed} in {family:?}",
-                            run.len()
-                        )
-                    };
-                    run.iter().zip(span.offsets()).for_each(&mut place);
                 }
             }
             deltas[row] += next_ids[row] - start - run.len() as i64;
@@ -260,29 +251,41 @@ impl Span {
         grids.iter().map(span).collect()
     }
 
-    /// The span of each run, in order.
-    fn runs(spans: &[Self]) -> impl Iterator<Item = Self> {
-        spans
-            .iter()
-            .flat_map(|&span| std::iter::repeat_n(span, span.runs))
+    /// The ids of a run's token number `index`, relative to the run's start.
+    fn offsets(self, index: usize) -> [i64; 3] {
+        let (rows, columns) = (self.grid.rows(), self.grid.columns());
+        let frame = index / (rows * columns);
+        // transformers truncates an f32 product, and f64 can land on the other side of a whole
+        // number.
+        let time = (frame as f32 * self.time_step) as i64;
+        [
+            time,
+            (index / columns % rows) as i64,
+            (index % columns) as i64,
+        ]
     }
+}
 
-    fn len(self) -> usize {
-        self.runs * self.grid.len()
+/// The span of each run in turn, provided that together they take the `found` placeholders.
+fn checked_runs(
+    name: &str,
+    spans: Vec<Span>,
+    found: usize,
+    merge_size: usize,
+) -> Result<impl Iterator<Item = Span> + use<>> {
+    let needed: u64 = spans
+        .iter()
+        .map(|span| (span.runs * span.grid.len()) as u64)
+        .sum();
+    if found as u64 != needed {
+        bail!(
+            "the prompt has {found} {name} placeholder tokens, but the {name} grids make {needed} \
+             at spatial_merge_size {merge_size}"
+        )
     }
-
-    /// The ids of one run, relative to its start.
-    fn offsets(self) -> impl Iterator<Item = [i64; 3]> {
-        self.grid.cells().map(move |[frame, row, column]| {
-            // transformers truncates an f32 product, and f64 can land on the other side of a
-            // whole number.
-            [
-                (frame as f32 * self.time_step) as i64,
-                row as i64,
-                column as i64,
-            ]
-        })
-    }
+    Ok(spans
+        .into_iter()
+        .flat_map(|span| std::iter::repeat_n(span, span.runs)))
 }
 
 /// The ids of a [`MultimodalPrompt`], and of the tokens generated after it.

@@ -22,6 +22,32 @@ use super::{Grid, Windows};
 /// );
 /// # Ok::<(), candle_core::Error>(())
 /// ```
+///
+/// # SAM 2 memory attention
+///
+/// The queries lie on one frame's grid. The keys repeat that grid for each remembered frame, and end
+/// with object pointers that are not rotated.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_rope::positions::{Grid, Patches};
+/// use candle_rope::{RopeConfig, RotaryEmbedding};
+///
+/// # let (frames, rows, columns, pointers) = (3, 4, 6, 8);
+/// # let q = Tensor::randn(0f32, 1., (1, 1, 24, 256), &Device::Cpu)?;
+/// # let pointer_keys = Tensor::randn(0f32, 1., (1, 1, pointers, 256), &Device::Cpu)?;
+/// # let k = Tensor::cat(&[&q, &q, &q, &pointer_keys], 2)?;
+/// let config = RopeConfig::from_json(r#"{"model_type": "sam2_video"}"#)?;
+/// let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+///
+/// let query_ids = Patches::new([Grid::image(rows, columns)]).ids()?;
+/// let key_ids = Patches::new([Grid::video(frames, rows, columns)]).with_suffix(pointers).ids()?;
+/// let q = rope.at(&query_ids)?.apply_one(&q)?;
+/// let k = rope.at(&key_ids)?.apply_one(&k)?;
+/// # let expected = Tensor::cat(&[&q, &q, &q, &pointer_keys], 2)?;
+/// # assert_eq!((k - expected)?.abs()?.max_all()?.to_scalar::<f32>()?, 0.);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Patches {

@@ -5,7 +5,7 @@ use candle_core::{Device, Result, Tensor, bail};
 use super::host::Matrix;
 
 // The values of transformers' `mm_token_type_ids`.
-pub(super) const TEXT: u32 = 0;
+const TEXT: u32 = 0;
 pub(super) const IMAGE: u32 = 1;
 pub(super) const VIDEO: u32 = 2;
 
