@@ -1,0 +1,105 @@
+//! The flags, progress bars and exit status that the model examples have in common.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device};
+use candle_rope::{ConfigReader, RotaryEmbedding, Tower};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+#[derive(clap::Args)]
+pub struct CommonArgs {
+    /// Keys to lay over the checkpoint's rope_parameters, such as
+    /// '{"rope_type": "yarn", "factor": 2}'
+    #[arg(long, value_name = "JSON")]
+    rope: Option<String>,
+
+    /// Precision of weights and activations [default: bf16 on a GPU, f32 on the CPU]
+    #[arg(long)]
+    dtype: Option<Precision>,
+
+    /// Use the CPU even when built with the cuda or metal feature
+    #[arg(long)]
+    cpu: bool,
+
+    /// Run the tensors of a safetensors file in place of a prompt, and save their logits
+    #[arg(long, value_name = "IN", requires = "output", conflicts_with_all = ["prompt", "max_tokens"])]
+    pub replay: Option<PathBuf>,
+
+    /// Where --replay writes prompt_logits and decode_logits
+    #[arg(long, value_name = "OUT", requires = "replay")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Precision {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl CommonArgs {
+    pub fn device(&self) -> Result<Device> {
+        let device = if cfg!(feature = "cuda") && !self.cpu {
+            Device::new_cuda(0)
+        } else if cfg!(feature = "metal") && !self.cpu {
+            Device::new_metal(0)
+        } else {
+            Ok(Device::Cpu)
+        };
+        device.context("cannot open the GPU (--cpu runs without it)")
+    }
+
+    pub fn dtype(&self, device: &Device) -> Result<DType> {
+        let dtype = match self.dtype {
+            None => device.bf16_default_to_f32(),
+            Some(Precision::F32) => DType::F32,
+            Some(Precision::F16) => DType::F16,
+            Some(Precision::Bf16) => DType::BF16,
+        };
+        ensure!(
+            dtype != DType::BF16 || device.supports_bf16(),
+            "--dtype must be f32 or f16 on the CPU, where Candle has no bf16 matmul, got bf16"
+        );
+        Ok(dtype)
+    }
+
+    /// The embedding of one tower of a config.json, with `--rope` laid over that of the text.
+    pub fn rope(
+        &self,
+        config_json: &str,
+        tower: Tower,
+        device: &Device,
+    ) -> Result<RotaryEmbedding> {
+        let mut reader = ConfigReader::new().tower(tower);
+        if let (Tower::Text, Some(json)) = (tower, &self.rope) {
+            reader = reader.parameters(json.parse().context("--rope")?);
+        }
+        let config = reader.read(config_json)?;
+        for note in config.notes() {
+            eprintln!("note: {note}");
+        }
+        Ok(RotaryEmbedding::new(&config, device)?)
+    }
+}
+
+/// A bar on stderr that disappears when it is dropped.
+pub fn progress_bar(label: impl Into<String>, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {elapsed}");
+    ProgressBar::new(steps as u64)
+        .with_style(style.expect("the template is valid"))
+        .with_message(label.into())
+        .with_finish(ProgressFinish::AndClear)
+}
+
+/// Ends the program, with one line on stderr if it failed.
+pub fn exit(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    // Under RUST_BACKTRACE, Candle adds further lines to its messages.
+    let message = format!("{error:#}");
+    eprintln!("error: {}", message.lines().next().unwrap_or_default());
+    ExitCode::FAILURE
+}

@@ -1,0 +1,13 @@
+//! What `llama` and `qwen2_vl` share. The rotation is made in [`session`] and used in
+//! [`decoder::Attention`].
+
+pub mod attention;
+pub mod chat;
+pub mod checkpoint;
+pub mod cli;
+pub mod decoder;
+pub mod generate;
+pub mod kv_cache;
+pub mod replay;
+pub mod session;
+pub mod settings;

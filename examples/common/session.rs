@@ -1,0 +1,68 @@
+//! One sequence passing through the decoder: its caches, and the rotation of each forward pass.
+
+use anyhow::{Result, ensure};
+use candle_core::{D, Tensor};
+use candle_rope::RotaryEmbedding;
+
+use super::cli::progress_bar;
+use super::decoder::Decoder;
+use super::kv_cache::KvCache;
+
+/// Tokens in one forward pass of a long prompt.
+const CHUNK: usize = 512;
+
+pub struct Prompt {
+    /// `[1, tokens, hidden]`.
+    pub embeddings: Tensor,
+    /// i64 on the CPU: `[tokens]` for text, or `[3, 1, tokens]` for MRoPE.
+    pub position_ids: Tensor,
+}
+
+pub struct Session<'a> {
+    decoder: &'a Decoder,
+    rope: &'a RotaryEmbedding,
+    caches: Vec<KvCache>,
+    next_position: usize,
+}
+
+impl<'a> Session<'a> {
+    /// Runs the prompt, and hands the hidden states of each chunk to `on_chunk`.
+    pub fn prefill(
+        decoder: &'a Decoder,
+        rope: &'a RotaryEmbedding,
+        prompt: &Prompt,
+        mut on_chunk: impl FnMut(Tensor) -> Result<()>,
+    ) -> Result<Self> {
+        let tokens = prompt.embeddings.dim(1)?;
+        ensure!(tokens > 0, "the prompt must have at least 1 token, got 0");
+        let next_position = prompt.position_ids.max_all()?.to_scalar::<i64>()? as usize + 1;
+        // Under dynamic and longrope, every chunk needs the frequencies of the whole prompt.
+        let pinned = rope.pinned(next_position)?;
+
+        let mut caches = decoder.new_caches()?;
+        let progress = progress_bar("prefill", tokens);
+        for start in (0..tokens).step_by(CHUNK) {
+            let len = CHUNK.min(tokens - start);
+            let rotation = pinned.at(&prompt.position_ids.narrow(D::Minus1, start, len)?)?;
+            let x = prompt.embeddings.narrow(1, start, len)?;
+            on_chunk(decoder.forward(&x, &rotation, &mut caches)?)?;
+            progress.inc(len as u64);
+        }
+        Ok(Self {
+            decoder,
+            rope,
+            caches,
+            next_position,
+        })
+    }
+
+    /// Runs one more token and returns its logits, `[1, 1, vocab]`.
+    pub fn step(&mut self, token: u32) -> Result<Tensor> {
+        // Generated tokens are text, which under MRoPE has the same position on every axis.
+        let rotation = self.rope.at(self.next_position..self.next_position + 1)?;
+        self.next_position += 1;
+        let x = self.decoder.embed(&[token])?;
+        let hidden = self.decoder.forward(&x, &rotation, &mut self.caches)?;
+        Ok(self.decoder.logits(&hidden)?)
+    }
+}
