@@ -1,0 +1,149 @@
+//! `llama` on tiny random-weight models, against transformers.
+
+use anyhow::{Context, Result};
+use candle_core::DType;
+use serde_json::json;
+
+use crate::support::{Model, case_roots, fixture, read_json};
+
+#[test]
+fn replay_meets_every_case() -> Result<()> {
+    for root in case_roots() {
+        let mut checked = 0;
+        for entry in root.read_dir()? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with("llama") {
+                let model = Model::of_case("llama", &entry.path())?;
+                model
+                    .check_replay(&[])
+                    .with_context(|| format!("{:?}", entry.path()))?;
+                checked += 1;
+            }
+        }
+        assert!(checked > 0, "no cases in {root:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn rope_flag_replaces_the_scaling_and_keeps_theta() -> Result<()> {
+    let model = Model::of_case("llama", &fixture("llama_yarn"))?;
+    let yarn = read_json(model.path("config.json"))?["rope_scaling"].to_string();
+    model.copy(&fixture("llama_linear/config.json"))?;
+    assert!(model.replay_error(&[])? > 0.1);
+    model.check_replay(&["--rope", &yarn])
+}
+
+#[test]
+fn replay_needs_no_decode_ids() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    model.edit_tensors("input.safetensors", |input| {
+        drop(input.remove("decode_ids"))
+    })?;
+    let output = model.replay(&[])?;
+    assert_eq!(output["prompt_logits"].dims(), [1, 24, 46]);
+    assert_eq!(output["decode_logits"].dims(), [1, 0, 46]);
+    Ok(())
+}
+
+#[test]
+fn f16_is_close_and_still_writes_f32() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    assert_eq!(
+        model.replay(&["--dtype", "f16"])?["decode_logits"].dtype(),
+        DType::F32
+    );
+    let error = model.replay_error(&["--dtype", "f16"])?;
+    assert!((1e-4..0.05).contains(&error), "{error}");
+    Ok(())
+}
+
+#[test]
+fn reads_a_config_as_people_save_it() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    model.set(
+        "config.json",
+        &json!({ "hidden_size": 32.0, "max_position_embeddings": 64.0 }),
+    )?;
+    let config = std::fs::read_to_string(model.path("config.json"))?;
+    let odd_keys = "\u{feff}{\"time_step_limit\": [0.0, Infinity], \"loss\": NaN, ";
+    model.write("config.json", config.replacen('{', odd_keys, 1))?;
+    model.check_replay(&[])
+}
+
+#[test]
+fn answers_through_the_chat_template_wherever_it_is_kept() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    model.check_chat(&[])?;
+    let template = std::fs::read_to_string(model.path("chat_template.jinja"))?;
+    model.remove("chat_template.jinja")?;
+    let named =
+        json!([{ "name": "tools", "template": "" }, { "name": "default", "template": template }]);
+    for stored in [json!(template), named] {
+        model.set("tokenizer_config.json", &json!({ "chat_template": stored }))?;
+        model.check_chat(&[])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn special_tokens_in_a_prompt_are_text_unless_it_is_raw() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    // The tokenizer has one token for each character.
+    assert_eq!(
+        model.prompt_len("<|im_end|>", &[])?,
+        model.prompt_len("abcdefghij", &[])?
+    );
+    assert_eq!(model.prompt_len("<|im_end|>", &["--raw"])?, 1);
+    Ok(())
+}
+
+#[test]
+fn a_model_without_a_template_continues_the_prompt() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    model.remove("chat_template.jinja")?;
+    assert_eq!(model.prompt_len("abc", &[])?, 3);
+    Ok(())
+}
+
+#[test]
+fn any_end_token_stops_the_answer() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    let chat = read_json(model.path("chat.json"))?;
+    let answer = chat["answer"].as_str().unwrap();
+    let (third, stop) = answer.char_indices().nth(2).unwrap();
+    let stop_id = &read_json(model.path("tokenizer.json"))?["model"]["vocab"][stop.to_string()];
+    model.write(
+        "generation_config.json",
+        json!({ "eos_token_id": [stop_id] }).to_string(),
+    )?;
+    let prompt = chat["prompt"].as_str().unwrap();
+    let (stdout, _) = model.run(&["--prompt", prompt, "--max-tokens", "1000000000000"])?;
+    assert_eq!(stdout.trim_end(), &answer[..third]);
+    Ok(())
+}
+
+#[test]
+fn perplexity_in_chunks_equals_one_pass_in_transformers() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    let case = read_json(model.path("perplexity.json"))?;
+    model.write("text.txt", case["text"].as_str().unwrap())?;
+    let (rope, max_tokens) = (case["rope"].to_string(), case["max_tokens"].to_string());
+    let (stdout, _) = model.run(&[
+        "--perplexity",
+        "text.txt",
+        "--rope",
+        &rope,
+        "--max-tokens",
+        &max_tokens,
+    ])?;
+
+    let band = |index: usize| format!("{:.2}", case["bands"][index].as_f64().unwrap());
+    let found: Vec<_> = stdout
+        .lines()
+        .skip(1)
+        .flat_map(str::split_whitespace)
+        .collect();
+    assert_eq!(found, ["2048", &band(0), &max_tokens, &band(1)]);
+    Ok(())
+}

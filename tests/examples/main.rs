@@ -1,0 +1,10 @@
+//! The `llama` and `qwen2_vl` examples, run as a user runs them.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod llama;
+mod llama_errors;
+mod qwen2_vl;
+mod smollm2;
+mod support;
