@@ -99,7 +99,7 @@ mod metal_on_host {
 
     /// A real GPU's, and one so small that threads visit many heads and take several turns.
     pub fn capacities() -> impl Iterator<Item = Capacity> {
-        let loaded = symbol(RowsLaunch::kernel(DType::F32)).is_some();
+        let loaded = symbol("metal_on_host").is_some();
         let tiny = Capacity {
             enough_threads: 32,
             max_threads: 1,
