@@ -1,4 +1,4 @@
-//! A user's crate: the README's snippet, and a Llama attention layer with a KV cache.
+//! A user's crate: a Llama attention layer with a KV cache.
 
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::kv_cache::KvCache;
@@ -7,11 +7,6 @@ use candle_rope::Rotation;
 
 const CONFIG: &str = r#"{"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4,
     "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}"#;
-
-fn readme(config_json: &str, q: Tensor, k: Tensor) -> Result<(Tensor, Tensor)> {
-    let (device, offset) = (Device::Cpu, 3);
-    include!("readme.rs")
-}
 
 /// The output for the last token of `x`, which needs no mask.
 fn attend(qkv: &Linear, x: &Tensor, rotation: &Rotation, cache: &mut KvCache) -> Result<Tensor> {
@@ -35,14 +30,6 @@ fn main() -> Result<()> {
     let rope =
         candle_rope::RotaryEmbedding::new(&candle_rope::RopeConfig::from_json(CONFIG)?, device)?;
 
-    let ones = Tensor::ones((1, 4, 2, 16), DType::F32, device)?;
-    let (q, _) = readme(CONFIG, ones.clone(), ones.clone())?;
-    assert_eq!(
-        largest_difference(&q, &rope.at(3..5)?.apply_one(&ones)?)?,
-        0.0
-    );
-    assert!(largest_difference(&q, &ones)? > 0.5);
-
     // Attention sees only distances, so a whole prompt at 0 equals one fed in two steps at 5000.
     let weights = VarBuilder::from_varmap(&VarMap::new(), DType::F32, device);
     let qkv = linear_no_bias(64, 3 * 64, weights)?;
@@ -52,6 +39,9 @@ fn main() -> Result<()> {
     attend(&qkv, &x.narrow(1, 0, 5)?, &rope.at(5000..5005)?, &mut cache)?;
     let stepwise = attend(&qkv, &x.narrow(1, 5, 1)?, &rope.at(5005..5006)?, &mut cache)?;
     assert!(largest_difference(&at_once, &stepwise)? < 1e-4);
-    println!("the README's snippet and the attention layer ran");
+    // The same tokens in the wrong places give another result, so the rotation did something.
+    let misplaced = attend(&qkv, &x, &rope.at(&Tensor::zeros(6, DType::U32, device)?)?, &mut KvCache::new(2, 8))?;
+    assert!(largest_difference(&at_once, &misplaced)? > 1e-3);
+    println!("the attention layer ran");
     Ok(())
 }

@@ -1,4 +1,41 @@
-//! Rotary position embeddings for Candle.
+//! Rotary position embeddings (RoPE) for [Candle](candle_core): a model's own rotation from its
+//! `config.json`, applied to q and k in one fused op on CPU, CUDA or Metal.
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use candle_rope::{RopeConfig, RotaryEmbedding};
+//!
+//! let config_json = r#"{"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32,
+//!     "rope_theta": 500000.0, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}"#;
+//! let config = RopeConfig::from_json(config_json)?;
+//! let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+//!
+//! // [batch, heads, tokens, head_dim], with any strides.
+//! let q = Tensor::ones((1, 32, 7, 128), DType::BF16, &Device::Cpu)?;
+//! let k = Tensor::ones((1, 8, 7, 128), DType::BF16, &Device::Cpu)?;
+//! let (q, k) = rope.apply(&q, &k, 0)?;
+//!
+//! // In a model, make the rotation once for each forward pass, and apply it in every layer.
+//! let rotation = rope.at(7..14)?;
+//! rotation.apply_in_place(&q, &k)?;
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! Every variant of RoPE is data for that one op: pair `i` of a token turns by
+//! `position[axis[i]] * frequency[i]`, and is multiplied by the attention factor.
+//!
+//! | To | Use |
+//! |---|---|
+//! | read a `config.json`, or override it | [`RopeConfig`], [`RopeParameters`] |
+//! | read a vision tower or an unknown model | [`ConfigReader`] |
+//! | show what a config left unused | [`RopeConfig::notes`] |
+//! | serve layers that rotate differently, or not at all | [`LayerEmbeddings`] |
+//! | say where tokens are | [`Positions`], and the builders in [`positions`] |
+//! | rotate in place, or into a KV cache | [`Rotation`] |
+//! | move keys that are already rotated | [`RotaryEmbedding::shift`] |
+//! | use a scheme that this crate lacks | [`Frequencies`], [`Rotation::from_cos_sin`] |
+//!
+//! The features `cuda` and `metal` add the GPU back ends, and switch on Candle's own.
 
 mod config;
 mod embedding;
@@ -11,11 +48,34 @@ mod place;
 pub mod positions;
 mod rotation;
 
-pub use config::*;
+pub use config::{
+    ConfigReader, Direction, Note, NoteKind, Origin, RopeConfig, RopeParameters, RotarySlice,
+    Setting, Tower,
+};
 pub use embedding::RotaryEmbedding;
-pub use frequencies::*;
-pub use layers::*;
+pub use frequencies::{AxialLayout, Frequencies, MropeLayout};
+pub use layers::LayerEmbeddings;
 pub use layout::HeadLayout;
 pub use pairing::Pairing;
 pub use place::{Delta, Positions};
 pub use rotation::Rotation;
+
+/// Runs the snippets of the manual as tests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {
+            $(#[doc = include_str!($path)] mod $name {})*
+        };
+    }
+
+    pages! {
+        readme: "../README.md",
+        configs: "../docs/configs.md",
+        context: "../docs/context.md",
+        multimodal: "../docs/multimodal.md",
+        porting: "../docs/porting.md",
+        positions: "../docs/positions.md",
+        serving: "../docs/serving.md",
+    }
+}

@@ -1,12 +1,13 @@
-//! The flags, progress bars and exit status that the model examples have in common.
+//! The flags and progress bars that the model examples have in common.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_rope::{ConfigReader, RotaryEmbedding, Tower};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::program::DeviceFlag;
 
 #[derive(clap::Args)]
 pub struct CommonArgs {
@@ -19,9 +20,8 @@ pub struct CommonArgs {
     #[arg(long)]
     dtype: Option<Precision>,
 
-    /// Use the CPU even when built with the cuda or metal feature
-    #[arg(long)]
-    cpu: bool,
+    #[command(flatten)]
+    pub device: DeviceFlag,
 
     /// Run the tensors of a safetensors file in place of a prompt, and save their logits
     #[arg(long, value_name = "IN", requires = "output", conflicts_with_all = ["prompt", "max_tokens"])]
@@ -40,17 +40,6 @@ enum Precision {
 }
 
 impl CommonArgs {
-    pub fn device(&self) -> Result<Device> {
-        let device = if cfg!(feature = "cuda") && !self.cpu {
-            Device::new_cuda(0)
-        } else if cfg!(feature = "metal") && !self.cpu {
-            Device::new_metal(0)
-        } else {
-            Ok(Device::Cpu)
-        };
-        device.context("cannot open the GPU (--cpu runs without it)")
-    }
-
     pub fn dtype(&self, device: &Device) -> Result<DType> {
         let dtype = match self.dtype {
             None => device.bf16_default_to_f32(),
@@ -91,15 +80,4 @@ pub fn progress_bar(label: impl Into<String>, steps: usize) -> ProgressBar {
         .with_style(style.expect("the template is valid"))
         .with_message(label.into())
         .with_finish(ProgressFinish::AndClear)
-}
-
-/// Ends the program, with one line on stderr if it failed.
-pub fn exit(outcome: Result<()>) -> ExitCode {
-    let Err(error) = outcome else {
-        return ExitCode::SUCCESS;
-    };
-    // Under RUST_BACKTRACE, Candle adds further lines to its messages.
-    let message = format!("{error:#}");
-    eprintln!("error: {}", message.lines().next().unwrap_or_default());
-    ExitCode::FAILURE
 }

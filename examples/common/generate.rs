@@ -10,7 +10,7 @@ use candle_rope::RotaryEmbedding;
 
 use super::chat::Chat;
 use super::decoder::Decoder;
-use super::session::{Prompt, Session};
+use super::sequence::{Prompt, Sequence};
 
 const DEFAULT_MAX_TOKENS: usize = 256;
 
@@ -24,7 +24,7 @@ pub fn generate(
     let max_tokens = max_tokens.map_or(DEFAULT_MAX_TOKENS, usize::from);
     let started = Instant::now();
     let mut last_hidden = None;
-    let mut session = Session::prefill(decoder, rope, prompt, |hidden| {
+    let mut sequence = Sequence::prefill(decoder, rope, prompt, |hidden| {
         last_hidden = Some(hidden.narrow(1, hidden.dim(1)? - 1, 1)?);
         Ok(())
     })?;
@@ -44,7 +44,7 @@ pub fn generate(
         if steps + 1 == max_tokens {
             break;
         }
-        token = most_likely(&session.step(token)?)?;
+        token = most_likely(&sequence.step(token)?)?;
         steps += 1;
     }
     writeln!(stdout)?;

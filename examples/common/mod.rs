@@ -1,4 +1,4 @@
-//! What `llama` and `qwen2_vl` share. The rotation is made in [`session`] and used in
+//! What `llama` and `qwen2_vl` share. The rotation is made in [`sequence`] and used in
 //! [`decoder::Attention`].
 
 pub mod attention;
@@ -8,6 +8,7 @@ pub mod cli;
 pub mod decoder;
 pub mod generate;
 pub mod kv_cache;
+pub mod program;
 pub mod replay;
-pub mod session;
+pub mod sequence;
 pub mod settings;

@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use candle_rope::RotaryEmbedding;
 
 use super::decoder::Decoder;
-use super::session::{Prompt, Session};
+use super::sequence::{Prompt, Sequence};
 
 pub type Tensors = HashMap<String, Tensor>;
 
@@ -75,12 +75,12 @@ impl Replay {
             false => Vec::new(),
         };
         let mut logits = Vec::new();
-        let mut session = Session::prefill(decoder, rope, prompt, |hidden| {
+        let mut sequence = Sequence::prefill(decoder, rope, prompt, |hidden| {
             logits.push(decoder.logits(&hidden)?.to_device(&Device::Cpu)?);
             Ok(())
         })?;
         for &token in &decode_ids {
-            logits.push(session.step(token)?.to_device(&Device::Cpu)?);
+            logits.push(sequence.step(token)?.to_device(&Device::Cpu)?);
         }
         let (logits, prompt_len) = (Tensor::cat(&logits, 1)?, prompt.embeddings.dim(1)?);
         Ok(Tensors::from([

@@ -23,7 +23,7 @@ use common::cli::CommonArgs;
 use common::decoder::{Decoder, DecoderConfig};
 use common::generate::generate;
 use common::replay::{self, Replay};
-use common::session::Prompt;
+use common::sequence::Prompt;
 use common::settings::Settings;
 
 const DEFAULT_RMS_NORM_EPS: f64 = 1e-6;
@@ -64,11 +64,11 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    common::cli::exit(run(&Args::parse()))
+    common::program::exit(run(&Args::parse()))
 }
 
 fn run(args: &Args) -> Result<()> {
-    let device = args.common.device()?;
+    let device = args.common.device.open()?;
     let dtype = args.common.dtype(&device)?;
     let checkpoint = Checkpoint::open(&args.model)?;
     let config_json = checkpoint.text("config.json")?;

@@ -10,7 +10,7 @@ use candle_rope::RotaryEmbedding;
 
 use crate::common::decoder::Decoder;
 use crate::common::generate::report_speed;
-use crate::common::session::Session;
+use crate::common::sequence::Sequence;
 use crate::text_prompt;
 
 const BAND: usize = 2048;
@@ -34,7 +34,7 @@ pub fn report(
 
     let started = Instant::now();
     let mut losses = Vec::with_capacity(len);
-    Session::prefill(
+    Sequence::prefill(
         decoder,
         rope,
         &text_prompt(decoder, &tokens[..len])?,

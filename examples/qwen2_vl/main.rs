@@ -66,11 +66,11 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    common::cli::exit(run(&Args::parse()))
+    common::program::exit(run(&Args::parse()))
 }
 
 fn run(args: &Args) -> Result<()> {
-    let device = args.common.device()?;
+    let device = args.common.device.open()?;
     let dtype = args.common.dtype(&device)?;
     let checkpoint = Checkpoint::open(&args.model)?;
     let config_json = checkpoint.text("config.json")?;

@@ -7,7 +7,7 @@ use candle_rope::RotaryEmbedding;
 use candle_rope::positions::{Grid, ModelFamily, MultimodalPrompt, Placeholders};
 
 use crate::common::decoder::{Decoder, DecoderConfig};
-use crate::common::session::Prompt;
+use crate::common::sequence::Prompt;
 use crate::common::settings::Settings;
 use crate::preprocess::Images;
 use crate::vision::{VisionConfig, VisionTower};

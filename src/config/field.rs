@@ -56,18 +56,20 @@ impl<'a> Section<'a> {
         keys.filter_map(|key| Some((key.as_str(), self.get(key)?)))
     }
 
-    /// The object under a key, which may also be missing or null.
+    /// The object under a key, if that is what the key holds.
+    pub fn child(&self, key: &str) -> Option<Self> {
+        Some(Self {
+            object: self.object.get(key)?.as_object()?,
+            path: self.path_of(key),
+            origin: self.origin,
+        })
+    }
+
+    /// The object under a key that may only hold an object or null.
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
-        let Some(field) = self.get(key) else {
-            return Ok(None);
-        };
-        match &self.object[key] {
-            Value::Object(object) => Ok(Some(Self {
-                object,
-                path: field.path,
-                origin: self.origin,
-            })),
-            _ => Err(field.must_be("an object")),
+        match self.get(key) {
+            Some(field) if !field.value.is_object() => Err(field.must_be("an object")),
+            _ => Ok(self.child(key)),
         }
     }
 

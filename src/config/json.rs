@@ -4,9 +4,10 @@ use candle_core::{Result, bail};
 use jiter::{Jiter, JiterError, Peek};
 use serde_json::Value;
 
+use super::ConfigReader;
+
 pub(super) type Object = serde_json::Map<String, Value>;
 
-const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
 const MAX_CONFLICTS: usize = 1000;
 /// Up to here an `f64` holds every whole number.
@@ -21,9 +22,9 @@ pub(super) struct Document {
 
 impl Document {
     pub fn parse(json: &[u8]) -> Result<Self> {
-        if json.len() > MAX_BYTES {
-            let (limit, got) = (MAX_BYTES >> 20, json.len());
-            bail!("a config may be at most {limit} MiB, got {got} bytes")
+        if json.len() > ConfigReader::MAX_BYTES {
+            let (limit, got) = (ConfigReader::MAX_BYTES >> 20, json.len());
+            bail!("a config may be at most {limit} MiB, got {got} bytes or more")
         }
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         if let Err(error) = std::str::from_utf8(json) {

@@ -96,7 +96,7 @@ pub(super) fn layer_entries<'a>(
     parameters: &Section<'a>,
 ) -> impl Iterator<Item = (&'a str, Section<'a>)> {
     let keys = parameters.object.keys().filter(|key| !is_parameter(key));
-    keys.filter_map(|key| Some((key.as_str(), parameters.section(key).ok()??)))
+    keys.filter_map(|key| Some((key.as_str(), parameters.child(key)?)))
 }
 
 pub(super) fn divisors(field: &Field) -> Result<Vec<f64>> {

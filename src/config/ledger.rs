@@ -52,8 +52,8 @@ impl Ledger {
     /// Expects each rope key of a tower's config to have been used.
     pub fn audit_tower(&self, tower: &Section) {
         for (key, field) in tower.fields() {
-            match tower.section(key) {
-                Ok(Some(inner)) if matches!(key, "rope_parameters" | "rope_scaling") => {
+            match tower.child(key) {
+                Some(inner) if matches!(key, "rope_parameters" | "rope_scaling") => {
                     self.audit_parameters(&inner)
                 }
                 _ if is_about_rope(key) => self.pass_over(&field, "this model does not read it"),
@@ -73,8 +73,8 @@ impl Ledger {
             self.pass_over(&field, reason);
         };
         for (key, field) in parameters.fields() {
-            match parameters.section(key) {
-                Ok(Some(entry)) => entry.fields().for_each(|(key, field)| audit(key, field)),
+            match parameters.child(key) {
+                Some(entry) => entry.fields().for_each(|(key, field)| audit(key, field)),
                 _ => audit(key, field),
             }
         }

@@ -1,8 +1,9 @@
 //! From a `config.json` to checked rotations. No tensors.
 //!
 //! `resolve` runs the steps in order: `tower` finds the part of the file to read and its row in
-//! `families`; `layer_plan` groups the layers that rotate alike; for each group `sources` ranks
-//! the places that a value can come from, and `rotation` turns the winners into a `Spec`.
+//! `families`; `layer_list` lists its layers, and `layer_plan` groups those that rotate alike; for
+//! each group `sources` ranks the places that a value can come from, and `rotation` turns the
+//! winners into a `Spec`.
 
 mod convention;
 mod families;
@@ -10,6 +11,7 @@ mod field;
 mod head;
 mod json;
 mod keys;
+mod layer_list;
 mod layer_plan;
 mod ledger;
 mod parameters;
@@ -248,6 +250,16 @@ impl RopeConfig {
     /// The model type whose conventions are followed, such as `gemma3_text` for a `gemma3` file.
     pub fn model_type(&self) -> Option<&str> {
         self.resolved.model_type
+    }
+
+    /// The part of the model that the config describes. Axial RoPE counts as vision.
+    pub fn tower(&self) -> Tower {
+        let is_axial = |group: &resolve::Group| !group.resolution.spec.unscaled.accepts_one_axis();
+        if self.groups().any(is_axial) {
+            Tower::Vision
+        } else {
+            Tower::Text
+        }
     }
 
     /// Stated keys that had no effect, deliberate differences from transformers, and reminders

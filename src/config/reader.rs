@@ -40,6 +40,9 @@ pub struct ConfigReader {
 }
 
 impl ConfigReader {
+    /// The size of the largest file that is read.
+    pub const MAX_BYTES: usize = 16 << 20;
+
     /// A reader of the text tower, or of the only tower of a vision model.
     pub fn new() -> Self {
         Self::default()

@@ -143,7 +143,7 @@ impl<'a> Model<'a> {
 
     fn at(&self, path: &str) -> Option<Field<'a>> {
         match path.split_once('.') {
-            Some((outer, key)) => self.tower.section(outer).ok()??.get(key),
+            Some((outer, key)) => self.tower.child(outer)?.get(key),
             None => self.tower.get(path),
         }
     }

@@ -193,7 +193,7 @@ fn mrope(sources: &mut Sources, plain: Frequencies) -> Result<Frequencies> {
             if layout != MropeLayout::Alternating {
                 sources.push_default("mrope_section", section);
             }
-            Some(layout).filter(|_| !stated_flag.is_some_and(|f| f.origin == Origin::Override))
+            Some(layout).filter(|_| stated_flag.is_none_or(|f| f.origin != Origin::Override))
         }
         _ if sources
             .peek("mrope_section")

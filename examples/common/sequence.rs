@@ -18,14 +18,14 @@ pub struct Prompt {
     pub position_ids: Tensor,
 }
 
-pub struct Session<'a> {
+pub struct Sequence<'a> {
     decoder: &'a Decoder,
     rope: &'a RotaryEmbedding,
     caches: Vec<KvCache>,
     next_position: usize,
 }
 
-impl<'a> Session<'a> {
+impl<'a> Sequence<'a> {
     /// Runs the prompt, and hands the hidden states of each chunk to `on_chunk`.
     pub fn prefill(
         decoder: &'a Decoder,

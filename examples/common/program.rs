@@ -1,0 +1,35 @@
+//! What every example does first and last: choose a device, and report how it ended.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use candle_core::Device;
+
+#[derive(clap::Args)]
+pub struct DeviceFlag {
+    /// Use the CPU even when built with the cuda or metal feature
+    #[arg(long)]
+    cpu: bool,
+}
+
+impl DeviceFlag {
+    pub fn open(&self) -> Result<Device> {
+        let device = match self.cpu {
+            false if cfg!(feature = "cuda") => Device::new_cuda(0),
+            false if cfg!(feature = "metal") => Device::new_metal(0),
+            _ => Ok(Device::Cpu),
+        };
+        device.context("cannot open the GPU (--cpu runs without it)")
+    }
+}
+
+/// Ends the program, with one line on stderr if it failed.
+pub fn exit(outcome: Result<()>) -> ExitCode {
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    // Under RUST_BACKTRACE, Candle adds further lines to its messages.
+    let message = format!("{error:#}");
+    eprintln!("error: {}", message.lines().next().unwrap_or_default());
+    ExitCode::FAILURE
+}

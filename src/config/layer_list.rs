@@ -1,0 +1,260 @@
+//! Lists a model's layers: the type of each, whether it is rotated, and its own values.
+
+use std::collections::BTreeMap;
+
+use candle_core::{Result, bail};
+
+use super::families::{FULL, Pattern, Rotated, SLIDING, Slot};
+use super::field::{Field, Section};
+use super::json::printable;
+use super::resolve::Model;
+use super::{MAX_LAYERS, Origin};
+
+/// The keys of `per_layer_config` that bear on the rotation.
+const PER_LAYER_KEYS: &[&str] = &[
+    "head_dim",
+    "qk_rope_head_dim",
+    "hidden_size",
+    "num_attention_heads",
+    "rope_theta",
+    "partial_rotary_factor",
+];
+
+/// Values that a config gives to a single layer, by key.
+pub(super) type OwnValues = Vec<(&'static str, Field<'static>)>;
+
+#[derive(Clone, Default)]
+pub(super) struct Layer {
+    pub layer_type: Option<String>,
+    pub own_values: OwnValues,
+    pub is_skipped: bool,
+}
+
+/// The layers, with their types as stated or else as the family's pattern gives them.
+pub(super) fn typed_layers(model: &Model) -> Result<Vec<Layer>> {
+    let pattern = &model.family.pattern;
+    let count = model.read("num_hidden_layers");
+    let count = count.map(|field| field.whole(0, MAX_LAYERS)).transpose()?;
+    let mut types = match stated_types(model)? {
+        Some((field, mut types)) => {
+            let count = count.unwrap_or(types.len());
+            if types.len() < count || (types.len() > count && !pattern.allows_extra_layers) {
+                return Err(wrong_length(&field, count, types.len()));
+            }
+            types.truncate(count);
+            types
+        }
+        None => {
+            let count = count.unwrap_or(model.family.layer_count);
+            match default_types(model, pattern, count)? {
+                Some(types) => types,
+                None => return Ok(vec![Layer::default(); count]),
+            }
+        }
+    };
+    if let Some(last) = types.last_mut().filter(|_| pattern.forces_last_full) {
+        *last = FULL.to_owned();
+    }
+    let layer = |name| Layer {
+        layer_type: Some(name),
+        ..Layer::default()
+    };
+    Ok(types.into_iter().map(layer).collect())
+}
+
+fn stated_types<'a>(model: &Model<'a>) -> Result<Option<(Field<'a>, Vec<String>)>> {
+    if let Some(field) = model.read("layer_types") {
+        let types = field.list(MAX_LAYERS, |item| item.text().map(str::to_owned))?;
+        return Ok(Some((field, types)));
+    }
+    if let Some((key, [if_zero, otherwise])) = model.family.pattern.older_list
+        && let Some(field) = model.read(key)
+    {
+        let name = |item: Field| {
+            let is_zero = item.value.is_null() || item.non_negative()? == 0.0;
+            Ok(if is_zero { if_zero } else { otherwise }.to_owned())
+        };
+        let types = field.list(MAX_LAYERS, name)?;
+        return Ok(Some((field, types)));
+    }
+    Ok(None)
+}
+
+fn default_types(model: &Model, pattern: &Pattern, count: usize) -> Result<Option<Vec<String>>> {
+    let Some(type_of) = pattern.type_of else {
+        return Ok(None);
+    };
+    let period = match pattern.period_key.and_then(|key| model.read(key)) {
+        // EXAONE 4 spells out one period, as in "LLLG".
+        Some(field) if field.value.as_str().is_some_and(is_local_then_global) => {
+            field.text()?.len()
+        }
+        Some(field) => field.count()?,
+        None => pattern.period,
+    };
+    let (dense, dense_period) = dense_prefix(model)?;
+    let slot = |index: usize| match index.checked_sub(dense) {
+        Some(index) => Slot {
+            index,
+            count: count - dense,
+            period,
+        },
+        None => Slot {
+            index,
+            count: dense,
+            period: dense_period,
+        },
+    };
+    Ok(Some(
+        (0..count)
+            .map(|index| type_of(slot(index)).to_owned())
+            .collect(),
+    ))
+}
+
+fn is_local_then_global(period: &str) -> bool {
+    period.trim_start_matches('L') == "G"
+}
+
+/// The number of leading dense layers that follow a pattern of their own, and its period.
+fn dense_prefix(model: &Model) -> Result<(usize, usize)> {
+    if model.family.rotated != Rotated::SlidingOrDense {
+        return Ok((0, 1));
+    }
+    let dense = model.read("first_k_dense_replace");
+    let dense = dense.map_or(Ok(0), |field| field.whole(0, MAX_LAYERS))?;
+    Ok((
+        dense,
+        model.count_or("prefix_dense_sliding_window_pattern", 1)?,
+    ))
+}
+
+/// Marks the attention layers that the model runs without a rotation.
+pub(super) fn skip_layers(model: &Model, layers: &mut [Layer]) -> Result<()> {
+    let count = layers.len();
+    let is_sliding = |index: usize| layers[index].layer_type.as_deref() == Some(SLIDING);
+    let by_rule = |rule: &dyn Fn(usize) -> bool| (0..count).map(rule).collect();
+    let is_set = |item: Field| {
+        Ok(item
+            .value
+            .as_bool()
+            .map_or(item.non_negative(), |b| Ok(b.into()))?
+            != 0.0)
+    };
+    let rotated: Vec<bool> = match model.family.rotated {
+        Rotated::All => return Ok(()),
+        Rotated::SlidingIfWindowed if model.tower.is_null("sliding_window") => return Ok(()),
+        Rotated::Sliding | Rotated::SlidingIfWindowed => by_rule(&is_sliding),
+        Rotated::SlidingOrDense => {
+            let (prefix, period) = dense_prefix(model)?;
+            let dense = per_layer(model, "mlp_layer_types", count, |item| {
+                Ok(item.text()? == "dense")
+            })?;
+            let dense = dense.unwrap_or_else(|| by_rule(&|index| index < prefix));
+            by_rule(&|index| is_sliding(index) || (dense[index] && period == 1))
+        }
+        Rotated::ByNoRopeLayers => {
+            // Despite the name, 1 stands for a layer that is rotated.
+            let flags = per_layer(model, "no_rope_layers", count, is_set)?;
+            let interval = model.count_or("no_rope_layer_interval", 4)?;
+            flags.unwrap_or_else(|| by_rule(&|index| !(index + 1).is_multiple_of(interval)))
+        }
+        Rotated::ByLayerTheta { skips_every } => {
+            let flags = per_layer(model, "layer_rope_theta", count, is_set)?;
+            let is_kept =
+                |index: usize| skips_every.is_none_or(|n| !(count - 1 - index).is_multiple_of(n));
+            flags.unwrap_or_else(|| by_rule(&is_kept))
+        }
+    };
+    for (layer, is_rotated) in layers.iter_mut().zip(rotated) {
+        layer.is_skipped = !is_rotated;
+    }
+    Ok(())
+}
+
+pub(super) fn read_own_values(model: &Model, layers: &mut [Layer]) -> Result<()> {
+    let count = layers.len();
+    for (index, section) in per_layer_configs(model, count)? {
+        model.ledger.audit_tower(&section);
+        let stated = PER_LAYER_KEYS
+            .iter()
+            .filter_map(|&key| Some((key, section.get(key)?)));
+        for (key, field) in stated {
+            field.positive()?;
+            model.ledger.mark_used(&field);
+            layers[index].own_values.push((key, field.into_owned()));
+        }
+    }
+    for &(key, list_key) in model.family.lists {
+        if !model
+            .tower
+            .get(list_key)
+            .is_some_and(|list| list.value.is_array())
+        {
+            continue;
+        }
+        let items = per_layer(model, list_key, count, |item| Ok(item.into_owned()))?;
+        for (layer, item) in layers.iter_mut().zip(items.unwrap_or_default()) {
+            layer.own_values.push((key, item));
+        }
+    }
+    if model.family.scales_listed_layers
+        && let Some(field) = model.read("rope_scaling_layers")
+    {
+        let mut is_scaled = vec![false; count];
+        for index in field.list(MAX_LAYERS, |item| item.whole(0, MAX_LAYERS))? {
+            if let Some(flag) = is_scaled.get_mut(index) {
+                *flag = true;
+            }
+        }
+        for (layer, _) in layers
+            .iter_mut()
+            .zip(is_scaled)
+            .filter(|(_, scaled)| !scaled)
+        {
+            let unscaled = Field::new(Origin::Derived, format!("not in {}", field.path), "default");
+            layer.own_values.push(("rope_type", unscaled));
+        }
+    }
+    Ok(())
+}
+
+fn per_layer_configs<'a>(model: &Model<'a>, count: usize) -> Result<BTreeMap<usize, Section<'a>>> {
+    let mut sections = BTreeMap::new();
+    let Some(all) = model.tower.section("per_layer_config")? else {
+        return Ok(sections);
+    };
+    for key in all.object.keys() {
+        let index = key.parse().ok().filter(|index| *index < count);
+        let Some(index) = index.filter(|index| !sections.contains_key(index)) else {
+            let (path, got) = (&all.path, printable(key));
+            bail!("the keys of {path} must be distinct layer indices below {count}, got \"{got}\"")
+        };
+        sections.extend(all.section(key)?.map(|section| (index, section)));
+    }
+    Ok(sections)
+}
+
+/// A list with an item for each layer. It may run on, for layers that predict further tokens.
+fn per_layer<T>(
+    model: &Model,
+    key: &str,
+    count: usize,
+    read: impl Fn(Field) -> Result<T>,
+) -> Result<Option<Vec<T>>> {
+    let Some(field) = model.read(key) else {
+        return Ok(None);
+    };
+    match field.list(MAX_LAYERS, read)? {
+        // Llama 4 was published with an empty list for the default.
+        items if items.is_empty() => Ok(None),
+        items if items.len() < count => Err(wrong_length(&field, count, items.len())),
+        items => Ok(Some(items)),
+    }
+}
+
+fn wrong_length(list: &Field, count: usize, got: usize) -> candle_core::Error {
+    list.error(format_args!(
+        "must have an entry for each of the {count} layers (num_hidden_layers), got {got}"
+    ))
+}

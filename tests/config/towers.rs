@@ -1,0 +1,109 @@
+//! Finding the tower, and models that the table does not know.
+
+use candle_rope::{ConfigReader, NoteKind, Pairing, RopeConfig, Tower};
+use serde_json::json;
+
+use crate::{assert_refused, assert_same_rotation, model, noted, read};
+
+#[test]
+fn a_config_without_a_type_follows_llama() {
+    let untyped = read(&json!({"hidden_size": 128, "num_attention_heads": 4, "rope_theta": 500}));
+    assert_same_rotation(&untyped, &read(&model("llama", json!({"rope_theta": 500}))));
+    assert_eq!(untyped.model_type(), None);
+    assert_eq!(noted(&untyped, NoteKind::Reminder), ["model_type"]);
+
+    let wrapped = read(&json!({"text_config": {"model_type": "cohere"}}));
+    assert_eq!(wrapped.model_type(), Some("cohere"));
+}
+
+#[test]
+fn an_unknown_type_needs_a_stated_convention() {
+    let tower = model("my_text", json!({}));
+    for (file, path, name) in [
+        (tower.clone(), "model_type", "my_text"),
+        (
+            json!({"model_type": "llava", "text_config": tower}),
+            "text_config.model_type",
+            "my_text",
+        ),
+        (
+            json!({"model_type": "my_vlm", "text_config": tower}),
+            "model_type",
+            "my_vlm",
+        ),
+    ] {
+        let file = file.to_string();
+        let advice = [path, name, "ConfigReader::convention", "--convention"];
+        assert_refused(RopeConfig::from_json(&file), &advice);
+        let config = ConfigReader::new()
+            .convention("cohere")
+            .read(&file)
+            .unwrap();
+        assert_same_rotation(&config, &read(&model("cohere", json!({}))));
+    }
+}
+
+#[test]
+fn a_convention_outranks_a_known_type_but_lends_no_sizes() {
+    let like = |name: &str| ConfigReader::new().convention(name);
+    let llama = model("llama", json!({})).to_string();
+    assert_eq!(
+        like("cohere").read(&llama).unwrap().pairing().unwrap(),
+        Pairing::Interleaved
+    );
+    assert_refused(like("lama").read(&llama), &["convention", "lama"]);
+
+    let own_names = r#"{"model_type": "mine", "dim": 512, "n_heads": 8}"#;
+    assert_refused(like("llama").read(own_names), &["hidden_size", "head_dim"]);
+    assert_eq!(
+        like("llama")
+            .head_dim(64)
+            .read(own_names)
+            .unwrap()
+            .head_dim()
+            .unwrap(),
+        64
+    );
+}
+
+#[test]
+fn a_convention_may_be_a_composite_model() {
+    let file = r#"{"model_type": "mine", "vision_config": {"embed_dim": 128, "num_heads": 4}}"#;
+    let reader = ConfigReader::new()
+        .convention("qwen2_vl")
+        .tower(Tower::Vision);
+    assert_eq!(reader.read(file).unwrap().head_dim().unwrap(), 32);
+}
+
+#[test]
+fn a_missing_tower_is_an_error() {
+    let tower = |tower, model_type| {
+        ConfigReader::new()
+            .tower(tower)
+            .read(json!({"model_type": model_type}).to_string())
+    };
+    assert_refused(tower(Tower::Vision, "llama"), &["llama", "no vision tower"]);
+    assert_refused(
+        tower(Tower::Vision, "gemma3"),
+        &["gemma3", "no vision tower"],
+    );
+    assert_refused(
+        tower(Tower::Vision, "gemma4"),
+        &["vision_config", "missing"],
+    );
+    assert_refused(tower(Tower::Text, "pixtral"), &["pixtral", "no text tower"]);
+}
+
+#[test]
+fn a_model_without_text_gives_its_vision_tower() {
+    for model_type in ["pixtral", "sam3"] {
+        assert_eq!(
+            read(&json!({"model_type": model_type})).tower(),
+            Tower::Vision
+        );
+    }
+    assert_eq!(
+        read(&json!({"model_type": "qwen2_vl"})).tower(),
+        Tower::Text
+    );
+}
