@@ -71,7 +71,8 @@ fn draw_panel(
         .build_cartesian_2d(0..pairs, bottom..top)?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
+        .max_light_lines(1)
         .bold_line_style(BLACK.mix(0.08))
         .label_style(("sans-serif", 15))
         .x_desc("pair")

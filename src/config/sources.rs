@@ -125,8 +125,9 @@ impl<'a> Sources<'a> {
                 self.candidates
                     .retain(|candidate| !is_flat_theta(candidate));
                 self.add_defaults(defaults)?;
+            } else {
+                has_entry = true;
             }
-            has_entry = true;
         }
         for nested in &plan.nested {
             for spelling in layer_type
@@ -187,10 +188,15 @@ impl<'a> Sources<'a> {
         for candidate in &mut self.candidates[start..] {
             candidate.is_overlooked |= layer_type.is_theta_overlooked;
         }
-        if !has_entry {
-            self.add_defaults(layer_type.preset)?;
-        }
+        // A type with a key of its own builds its preset from the top level. Others have it fixed.
+        let preset = if has_entry { "{}" } else { layer_type.preset };
+        let (fixed, built) = match layer_type.theta_key {
+            Some(_) => ("{}", preset),
+            None => (preset, "{}"),
+        };
+        self.add_defaults(fixed)?;
         self.add_top_level(PARTIAL, PARTIAL);
+        self.add_defaults(built)?;
         self.push_default(THETA, json::number(layer_type.theta));
         Ok(())
     }

@@ -47,13 +47,17 @@ pub const MISTRAL_LARGE4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "fa
 pub const UNROTATED_FULL: LayerType = layer(FULL, 1e4).unrotated();
 
 pub const DEEPSEEK_V4: &[LayerType] = &[
-    layer("main", 1e4).also(&[SLIDING]).theta_key("rope_theta"),
-    layer("compress", 1.6e5)
+    layer("main", 1e4)
+        .also(&[SLIDING])
+        .theta_key("rope_theta")
+        .preset(r#"{"partial_rotary_factor": 0.125}"#),
+    layer("compress", 1e4)
         .also(&[
             "compressed_sparse_attention",
             "heavily_compressed_attention",
         ])
         .theta_key("compress_rope_theta")
+        .preset(r#"{"rope_theta": 1.6e5, "partial_rotary_factor": 0.125}"#)
         .flat(Flat::KeepsTheta(r#"{"attention_factor": 1}"#)),
 ];
 pub const DEEPSEEK_V4_PATTERN: Pattern = pattern(1, |_| "compress")

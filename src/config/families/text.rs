@@ -50,7 +50,7 @@ pub static TEXT: &[Family] = &[
     family("deepseek_v3 kimi_k2").interleaved().latent(64).layers(61).length(4096).reads_rope_interleave(),
     family("deepseek_v32").interleaved().latent(64).layers(61).length(163_840),
     family("deepseek_v4").interleaved().head(Fixed(512)).layers(43).length(1_048_576).trailing().channels(None)
-        .keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(0.125).pattern(DEEPSEEK_V4_PATTERN)
+        .keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(1.0).pattern(DEEPSEEK_V4_PATTERN)
         .layer_types(DEEPSEEK_V4)
         .reminder("this model also rotates the output of attention back by the position of the query"),
     family("dia_decoder").head(Fixed(128)).layers(18).length(3072),
@@ -59,7 +59,7 @@ pub static TEXT: &[Family] = &[
     family("diffusion_gemma_text gemma4_text").head(Fixed(256)).layers(30).length(131_072)
         .pattern(sliding_then_full(6).forces_last_full()).layer_types(GEMMA4),
     family("doge").sizes(1024, 8),
-    family("dory").head(Fixed(256)).layers(72).length(8192).pattern(sliding_then_full(4))
+    family("dory").head(Fixed(256)).layers(36).length(8192).pattern(sliding_then_full(4))
         .layer_types(&[layer(FULL, 1e4).preset(r#"{"rope_theta": 1e7}"#), layer(SLIDING, 1e4)]),
     family("dots1").sizes(4608, 32).layers(62),
     family("dots3_note_audio_encoder").sizes(1280, 20).length(6000).partial(0.5),
