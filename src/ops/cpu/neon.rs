@@ -76,27 +76,35 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
-    unsafe fn load_pairs<T: Element<Float = f32>>(from: *const T) -> (Self, Self) {
-        // SAFETY: the trait's contract; each branch reads 8 elements.
+    unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
+        // SAFETY: the trait's contract; this reads 8 bf16.
         unsafe {
-            if T::DTYPE == DType::F32 {
-                let float32x4x2_t(a, b) = vld2q_f32(from.cast());
-                (Self(a), Self(b))
-            } else {
-                let uint16x4x2_t(a, b) = vld2_u16(from.cast());
-                (Self::widen::<T>(a), Self::widen::<T>(b))
-            }
+            let uint16x4x2_t(a, b) = vld2_u16(from.cast());
+            [Self::widen::<T>(a), Self::widen::<T>(b)]
         }
     }
 
     #[inline(always)]
-    unsafe fn store_pairs<T: Element<Float = f32>>(a: Self, b: Self, to: *mut T) {
-        // SAFETY: the trait's contract; each arm writes 8 elements.
-        unsafe {
-            match T::DTYPE {
-                DType::F32 => vst2q_f32(to.cast(), float32x4x2_t(a.0, b.0)),
-                _ => vst2_u16(to.cast(), uint16x4x2_t(a.narrow::<T>(), b.narrow::<T>())),
-            }
-        }
+    unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
+        // SAFETY: the trait's contract; this writes 8 bf16.
+        unsafe { vst2_u16(to.cast(), uint16x4x2_t(a.narrow::<T>(), b.narrow::<T>())) }
+    }
+
+    #[inline(always)]
+    unsafe fn zip([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe { [Self(vzip1q_f32(a, b)), Self(vzip2q_f32(a, b))] }
+    }
+
+    #[inline(always)]
+    unsafe fn unzip([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe { [Self(vuzp1q_f32(low, high)), Self(vuzp2q_f32(low, high))] }
+    }
+
+    #[inline(always)]
+    unsafe fn swap_neighbours([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe { [Self(vrev64q_f32(low)), Self(vrev64q_f32(high))] }
     }
 }

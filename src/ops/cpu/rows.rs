@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use candle_core::{DType, Result};
 
-use super::for_ranges;
 use super::level::{Kernel, Level};
 use super::memory::{Addresses, addresses};
+use super::threads::for_ranges;
 use super::vector::Vector;
 use crate::ops::rows::{Angles, IdKind, RowsPlan, slot};
 use crate::ops::storage::Buffers;

@@ -1,4 +1,4 @@
-//! The few vector operations that a rotation needs, and their one-lane definition.
+//! The few vector operations that a rotation needs, and their definition on plain arrays.
 
 use std::ops::{Mul, Neg};
 
@@ -50,7 +50,7 @@ macro_rules! element {
 element!(f32, F32, f32, V, f32::from);
 element!(bf16, BF16, f32, V, bf16::from_f32);
 element!(f16, F16, f32, V, f16::from_f32);
-element!(f64, F64, f64, Scalar<f64>, f64::from);
+element!(f64, F64, f64, Array<f64, 4>, f64::from);
 
 macro_rules! float {
     ($type:ty, $scales:ident) => {
@@ -76,7 +76,7 @@ float!(f64, scale_f64);
 /// # Safety
 ///
 /// For every method, the CPU must support the type. A pointer needs only its element's alignment,
-/// and must be valid for `LANES` elements, or twice as many in the methods on pairs.
+/// and must be valid for `LANES` elements, or twice as many in the packed methods.
 pub(super) trait Vector: Copy {
     type Float: Float;
     /// Takes over when fewer than `LANES` pairs are left.
@@ -92,65 +92,116 @@ pub(super) trait Vector: Copy {
 
     unsafe fn load<T: Element<Float = Self::Float>>(from: *const T) -> Self;
     unsafe fn store<T: Element<Float = Self::Float>>(self, to: *mut T);
-    /// Reads `a0 b0 a1 b1 ..` as `(a, b)`.
-    unsafe fn load_pairs<T: Element<Float = Self::Float>>(from: *const T) -> (Self, Self);
-    /// Writes `a0 b0 a1 b1 ..`.
-    unsafe fn store_pairs<T: Element<Float = Self::Float>>(a: Self, b: Self, to: *mut T);
+    /// Reads `a0 b0 a1 b1 ..` as `[a, b]`. `T` must be bf16.
+    unsafe fn load_packed<T: Element<Float = Self::Float>>(from: *const T) -> [Self; 2];
+    /// Writes `a0 b0 a1 b1 ..`. `T` must be bf16.
+    unsafe fn store_packed<T: Element<Float = Self::Float>>(ab: [Self; 2], to: *mut T);
+
+    /// From `[a, b]` to `a0 b0 a1 b1 ..`.
+    unsafe fn zip(ab: [Self; 2]) -> [Self; 2];
+    /// From `a0 b0 a1 b1 ..` to `[a, b]`.
+    unsafe fn unzip(zipped: [Self; 2]) -> [Self; 2];
+    /// From `a0 b0 a1 b1 ..` to `b0 a0 b1 a1 ..`.
+    unsafe fn swap_neighbours(zipped: [Self; 2]) -> [Self; 2];
+
+    /// Asks for a cache line ahead of its use. Any address will do.
+    #[inline(always)]
+    fn prefetch(_address: *const u8) {}
 }
 
+/// Plain lanes, which the compiler may put in a register.
 #[derive(Clone, Copy)]
-pub(super) struct Scalar<F>(F);
+pub(super) struct Array<F, const N: usize>([F; N]);
 
-impl<F: Float> Vector for Scalar<F> {
+pub(super) type Scalar<F> = Array<F, 1>;
+
+impl<F: Float, const N: usize> Array<F, N> {
+    /// Unlike `array::from_fn`, this is sure to be inlined under the caller's target features.
+    #[inline(always)]
+    fn with(mut self, lane: impl Fn(usize) -> F) -> Self {
+        for i in 0..N {
+            self.0[i] = lane(i);
+        }
+        self
+    }
+
+    /// Lane `i` of the two results is lane `source(i)` of the two arguments.
+    #[inline(always)]
+    fn shuffle(two: [Self; 2], source: impl Fn(usize) -> usize) -> [Self; 2] {
+        let lane = |i| two[source(i) / N].0[source(i) % N];
+        [two[0].with(lane), two[1].with(|i| lane(N + i))]
+    }
+}
+
+impl<F: Float, const N: usize> Vector for Array<F, N> {
     type Float = F;
-    type Narrower = Self;
-    const LANES: usize = 1;
+    type Narrower = Scalar<F>;
+    const LANES: usize = N;
 
     #[inline(always)]
     unsafe fn splat(value: F) -> Self {
-        Self(value)
+        Self([value; N])
     }
 
     #[inline(always)]
     unsafe fn mul(self, factor: Self) -> Self {
-        Self(self.0 * factor.0)
+        self.with(|i| self.0[i] * factor.0[i])
     }
 
     #[inline(always)]
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(self.0.mul_add(factor.0, addend.0))
+        self.with(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))
     }
 
     #[inline(always)]
     unsafe fn mul_sub(self, factor: Self, subtrahend: Self) -> Self {
-        Self(self.0.mul_add(factor.0, -subtrahend.0))
+        self.with(|i| self.0[i].mul_add(factor.0[i], -subtrahend.0[i]))
     }
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = F>>(from: *const T) -> Self {
         // SAFETY: the trait's contract.
-        Self(unsafe { from.read() }.widen())
+        let elements = unsafe { from.cast::<[T; N]>().read() };
+        Self([elements[0].widen(); N]).with(|i| elements[i].widen())
     }
 
     #[inline(always)]
     unsafe fn store<T: Element<Float = F>>(self, to: *mut T) {
-        // SAFETY: the trait's contract.
-        unsafe { to.write(T::narrow(self.0)) }
+        for i in 0..N {
+            // SAFETY: the trait's contract.
+            unsafe { to.add(i).write(T::narrow(self.0[i])) }
+        }
     }
 
     #[inline(always)]
-    unsafe fn load_pairs<T: Element<Float = F>>(from: *const T) -> (Self, Self) {
+    unsafe fn load_packed<T: Element<Float = F>>(from: *const T) -> [Self; 2] {
         // SAFETY: the trait's contract.
-        unsafe { (Self::load(from), Self::load(from.add(1))) }
+        unsafe { Self::unzip([Self::load(from), Self::load(from.add(N))]) }
     }
 
     #[inline(always)]
-    unsafe fn store_pairs<T: Element<Float = F>>(a: Self, b: Self, to: *mut T) {
+    unsafe fn store_packed<T: Element<Float = F>>(ab: [Self; 2], to: *mut T) {
         // SAFETY: the trait's contract.
         unsafe {
-            a.store(to);
-            b.store(to.add(1));
+            let [low, high] = Self::zip(ab);
+            low.store(to);
+            high.store(to.add(N));
         }
+    }
+
+    #[inline(always)]
+    unsafe fn zip(ab: [Self; 2]) -> [Self; 2] {
+        Self::shuffle(ab, |i| i % 2 * N + i / 2)
+    }
+
+    #[inline(always)]
+    unsafe fn unzip(zipped: [Self; 2]) -> [Self; 2] {
+        Self::shuffle(zipped, |i| i % N * 2 + i / N)
+    }
+
+    #[inline(always)]
+    unsafe fn swap_neighbours(zipped: [Self; 2]) -> [Self; 2] {
+        Self::shuffle(zipped, |i| i ^ 1)
     }
 }
 

@@ -1,6 +1,6 @@
 //! AVX2 and AVX-512 vectors.
 //!
-//! A bf16 is the upper half of an f32, so a 32-bit lane holds an interleaved pair with no shuffle.
+//! A bf16 is the upper half of an f32, so a 32-bit lane holds two that come apart with no shuffle.
 //! Rounding to bf16 has no case for NaN: tables are finite, so a NaN here comes from a bf16 input
 //! or from the CPU, and has no low bits that could carry.
 
@@ -12,6 +12,7 @@ use super::level::Kernel;
 use super::vector::{Element, Scalar, Vector, arithmetic};
 
 const UPPER_HALF: i32 = 0xffff_0000_u32 as i32;
+const SWAP: i32 = 0b10_11_00_01;
 
 /// # Safety
 ///
@@ -106,35 +107,63 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_pairs<T: Element<Float = f32>>(from: *const T) -> (Self, Self) {
-        // SAFETY: the trait's contract; each branch reads 16 elements.
+    unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
+        // SAFETY: the trait's contract; this reads 16 bf16.
         unsafe {
-            if T::DTYPE == DType::BF16 {
-                let pairs = _mm256_loadu_si256(from.cast());
-                let a = _mm256_slli_epi32::<16>(pairs);
-                let b = _mm256_and_si256(pairs, _mm256_set1_epi32(UPPER_HALF));
-                return (Self(_mm256_castsi256_ps(a)), Self(_mm256_castsi256_ps(b)));
-            }
-            let (low, high) = (Self::load(from).0, Self::load(from.add(8)).0);
-            let a = _mm256_shuffle_ps::<0b10_00_10_00>(low, high);
-            let b = _mm256_shuffle_ps::<0b11_01_11_01>(low, high);
-            (Self(Self::swap_middle(a)), Self(Self::swap_middle(b)))
+            let pairs = _mm256_loadu_si256(from.cast());
+            let a = _mm256_slli_epi32::<16>(pairs);
+            let b = _mm256_and_si256(pairs, _mm256_set1_epi32(UPPER_HALF));
+            [Self(_mm256_castsi256_ps(a)), Self(_mm256_castsi256_ps(b))]
         }
     }
 
     #[inline(always)]
-    unsafe fn store_pairs<T: Element<Float = f32>>(a: Self, b: Self, to: *mut T) {
-        // SAFETY: the trait's contract; each branch writes 16 elements.
+    unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
+        // SAFETY: the trait's contract; this writes 16 bf16.
         unsafe {
-            if T::DTYPE == DType::BF16 {
-                let a = _mm256_srli_epi32::<16>(a.round_to_bf16());
-                let pairs = _mm256_blend_epi16::<0b1010_1010>(a, b.round_to_bf16());
-                return _mm256_storeu_si256(to.cast(), pairs);
-            }
-            let (a, b) = (Self::swap_middle(a.0), Self::swap_middle(b.0));
-            Self(_mm256_unpacklo_ps(a, b)).store(to);
-            Self(_mm256_unpackhi_ps(a, b)).store(to.add(8));
+            let a = _mm256_srli_epi32::<16>(a.round_to_bf16());
+            let pairs = _mm256_blend_epi16::<0b1010_1010>(a, b.round_to_bf16());
+            _mm256_storeu_si256(to.cast(), pairs);
         }
+    }
+
+    #[inline(always)]
+    unsafe fn zip([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe {
+            let (a, b) = (Self::swap_middle(a), Self::swap_middle(b));
+            [
+                Self(_mm256_unpacklo_ps(a, b)),
+                Self(_mm256_unpackhi_ps(a, b)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn unzip([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe {
+            let a = _mm256_shuffle_ps::<0b10_00_10_00>(low, high);
+            let b = _mm256_shuffle_ps::<0b11_01_11_01>(low, high);
+            [Self(Self::swap_middle(a)), Self(Self::swap_middle(b))]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn swap_neighbours([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe {
+            [
+                Self(_mm256_permute_ps::<SWAP>(low)),
+                Self(_mm256_permute_ps::<SWAP>(high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(address: *const u8) {
+        // SAFETY: every x86-64 CPU has this instruction, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }
 
@@ -163,6 +192,7 @@ const ZIP_LOW: __m512i = indices!(u32, |lane| lane / 2 + lane % 2 * 16);
 const ZIP_HIGH: __m512i = indices!(u32, |lane| 8 + lane / 2 + lane % 2 * 16);
 const SPREAD_WORDS: __m512i = indices!(u16, |word| word / 2);
 const UPPER_WORDS: __m512i = indices!(u16, |word| (2 * word + 1) % 32);
+const ZIP_LOWER_WORDS: __m512i = indices!(u16, |word| (word & !1) + word % 2 * 32);
 const ZIP_UPPER_WORDS: __m512i = indices!(u16, |word| (word | 1) + word % 2 * 32);
 
 impl Avx512 {
@@ -226,34 +256,68 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_pairs<T: Element<Float = f32>>(from: *const T) -> (Self, Self) {
-        // SAFETY: the trait's contract; each branch reads 32 elements.
+    unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
+        // SAFETY: the trait's contract; this reads 32 bf16.
         unsafe {
-            if T::DTYPE == DType::BF16 {
-                let pairs = _mm512_loadu_si512(from.cast());
-                let a = _mm512_slli_epi32::<16>(pairs);
-                let b = _mm512_and_si512(pairs, _mm512_set1_epi32(UPPER_HALF));
-                return (Self(_mm512_castsi512_ps(a)), Self(_mm512_castsi512_ps(b)));
-            }
-            let (low, high) = (Self::load(from).0, Self::load(from.add(16)).0);
-            (
-                Self(_mm512_permutex2var_ps(low, EVEN_LANES, high)),
-                Self(_mm512_permutex2var_ps(low, ODD_LANES, high)),
-            )
+            let pairs = _mm512_loadu_si512(from.cast());
+            let a = _mm512_slli_epi32::<16>(pairs);
+            let b = _mm512_and_si512(pairs, _mm512_set1_epi32(UPPER_HALF));
+            [Self(_mm512_castsi512_ps(a)), Self(_mm512_castsi512_ps(b))]
         }
     }
 
     #[inline(always)]
-    unsafe fn store_pairs<T: Element<Float = f32>>(a: Self, b: Self, to: *mut T) {
-        // SAFETY: the trait's contract; each branch writes 32 elements.
+    unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
+        // SAFETY: the trait's contract; this writes 32 bf16.
         unsafe {
-            if T::DTYPE == DType::BF16 {
-                let (a, b) = (a.round_to_bf16(), b.round_to_bf16());
-                let pairs = _mm512_permutex2var_epi16(a, ZIP_UPPER_WORDS, b);
-                return _mm512_storeu_si512(to.cast(), pairs);
-            }
-            Self(_mm512_permutex2var_ps(a.0, ZIP_LOW, b.0)).store(to);
-            Self(_mm512_permutex2var_ps(a.0, ZIP_HIGH, b.0)).store(to.add(16));
+            let (a, b) = (_mm512_castps_si512(a.0), _mm512_castps_si512(b.0));
+            let kept = _mm512_permutex2var_epi16(a, ZIP_UPPER_WORDS, b);
+            let dropped = _mm512_permutex2var_epi16(a, ZIP_LOWER_WORDS, b);
+            // All 32 are rounded at once: up past the midpoint, where an odd value's tie is put.
+            let one = _mm512_set1_epi16(1);
+            let dropped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
+            let up = _mm512_cmpgt_epu16_mask(dropped, _mm512_set1_epi16(i16::MIN));
+            // The compiler would make two instructions of a masked add that does not saturate.
+            _mm512_storeu_si512(to.cast(), _mm512_mask_adds_epu16(kept, up, kept, one));
         }
+    }
+
+    #[inline(always)]
+    unsafe fn zip([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe {
+            [
+                Self(_mm512_permutex2var_ps(a, ZIP_LOW, b)),
+                Self(_mm512_permutex2var_ps(a, ZIP_HIGH, b)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn unzip([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe {
+            [
+                Self(_mm512_permutex2var_ps(low, EVEN_LANES, high)),
+                Self(_mm512_permutex2var_ps(low, ODD_LANES, high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn swap_neighbours([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe {
+            [
+                Self(_mm512_permute_ps::<SWAP>(low)),
+                Self(_mm512_permute_ps::<SWAP>(high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(address: *const u8) {
+        // SAFETY: every x86-64 CPU has this instruction, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

@@ -1,0 +1,137 @@
+//! The arithmetic of a rotation, on one or two vectors of pairs.
+//!
+//! Each form leaves the data in the lanes that it loads into, and arranges the angles to match.
+//! Those are arranged once for many heads.
+
+use std::marker::PhantomData;
+
+use candle_core::DType;
+
+use super::vector::{Element, Vector};
+
+/// The scaled cosines and sines of `N * V::LANES` pairs, where `N` is 1 or 2.
+#[derive(Clone, Copy)]
+pub(super) struct Step<T, V, const N: usize, const INTERLEAVED: bool> {
+    /// Only [`Form::Neighbours`] uses the second of each two.
+    cos: [[V; 2]; N],
+    sin: [[V; 2]; N],
+    element: PhantomData<T>,
+}
+
+#[derive(PartialEq)]
+enum Form {
+    /// `a0 a1 ..` and `b0 b1 ..` are loaded from the two halves.
+    Halves,
+    /// The same for bf16, two of which fill a lane: as `a0 a2 ..` and `a1 a3 ..`, and so for `b`.
+    PackedHalves,
+    /// `a0 b0 a1 b1 ..` meets itself with neighbours swapped, and angles that are each there twice.
+    Neighbours,
+    /// The same for bf16, where a lane holds `a0 b0` and comes apart with no shuffle.
+    PackedNeighbours,
+}
+
+impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>
+    Step<T, V, N, INTERLEAVED>
+{
+    const FORM: Form = match (INTERLEAVED, T::DTYPE, N) {
+        (false, DType::BF16, 2) => Form::PackedHalves,
+        (false, ..) => Form::Halves,
+        (true, DType::BF16, _) => Form::PackedNeighbours,
+        (true, ..) => Form::Neighbours,
+    };
+
+    /// # Safety
+    ///
+    /// The CPU must support `V`, and both pointers be valid for the step's pairs.
+    #[inline(always)]
+    pub unsafe fn new(
+        cos: *const T::Float,
+        sin: *const T::Float,
+        [cos_scale, sin_scale]: [T::Float; 2],
+    ) -> Self {
+        // SAFETY: the caller's contract.
+        unsafe {
+            Self {
+                cos: Self::arrange(cos, [cos_scale, cos_scale]),
+                sin: Self::arrange(sin, [-sin_scale, sin_scale]),
+                element: PhantomData,
+            }
+        }
+    }
+
+    /// Its contract is that of [`Self::new`]. Only [`Form::Neighbours`] uses `scale_of_a`.
+    #[inline(always)]
+    unsafe fn arrange(from: *const T::Float, [scale_of_a, scale]: [T::Float; 2]) -> [[V; 2]; N] {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let mut values = [V::load(from), V::load(from.add((N - 1) * V::LANES))];
+            if Self::FORM == Form::PackedHalves {
+                values = V::unzip(values);
+            }
+            let mut arranged = [values; N];
+            for (slot, value) in arranged.iter_mut().zip(values) {
+                let scaled = value.mul(V::splat(scale));
+                *slot = match Self::FORM {
+                    Form::Neighbours => V::zip([value.mul(V::splat(scale_of_a)), scaled]),
+                    _ => [scaled; 2],
+                };
+            }
+            arranged
+        }
+    }
+
+    /// Turns the pairs that begin at `src`. Half-split ones have partners `partner` further on.
+    ///
+    /// # Safety
+    ///
+    /// Both pointers must be valid for those channels, and be equal or disjoint.
+    #[inline(always)]
+    pub unsafe fn run(&self, src: *const T, dst: *mut T, partner: usize) {
+        let Self { cos, sin, .. } = self;
+        // SAFETY: the caller's contract; and the step exists, so the CPU supports `V`.
+        unsafe {
+            if Self::FORM == Form::PackedHalves {
+                let (mut a, mut b) = (V::load_packed(src), V::load_packed(src.add(partner)));
+                for i in 0..N {
+                    (a[i], b[i]) = turn(a[i], b[i], cos[i][0], sin[i][0]);
+                }
+                V::store_packed(a, dst);
+                return V::store_packed(b, dst.add(partner));
+            }
+            for i in 0..N {
+                let offset = i * V::LANES * if INTERLEAVED { 2 } else { 1 };
+                let (src, dst, cos, sin) = (src.add(offset), dst.add(offset), cos[i], sin[i]);
+                match Self::FORM {
+                    Form::Halves | Form::PackedHalves => {
+                        let (a, b) = turn(V::load(src), V::load(src.add(partner)), cos[0], sin[0]);
+                        a.store(dst);
+                        b.store(dst.add(partner));
+                    }
+                    Form::Neighbours => {
+                        let x = [V::load(src), V::load(src.add(V::LANES))];
+                        let partners = V::swap_neighbours(x);
+                        for j in 0..2 {
+                            let turned = x[j].mul_add(cos[j], partners[j].mul(sin[j]));
+                            turned.store(dst.add(j * V::LANES));
+                        }
+                    }
+                    Form::PackedNeighbours => {
+                        let [a, b] = V::load_packed(src);
+                        V::store_packed(turn(a, b, cos[0], sin[0]).into(), dst);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The rotation itself.
+///
+/// # Safety
+///
+/// The CPU must support `V`.
+#[inline(always)]
+pub(super) unsafe fn turn<V: Vector>(a: V, b: V, cos: V, sin: V) -> (V, V) {
+    // SAFETY: the caller's contract.
+    unsafe { (a.mul_sub(cos, b.mul(sin)), b.mul_add(cos, a.mul(sin))) }
+}
