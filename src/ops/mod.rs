@@ -115,17 +115,16 @@ fn rotate_with<const N: usize>(
     const { assert!(N == 1 || N == 2) };
     let plan = Plan::new(turn, table, &jobs)?;
 
+    let mut new = [const { None }; N];
     let mut accesses = [const { Access::Unused }; storage::SLOTS];
     accesses[slot::TABLE] = Access::Read(table);
-    for (i, job) in jobs.iter().enumerate() {
-        accesses[slot::SRC[i]] = Access::Read(job.src);
-        accesses[slot::DST[i]] = match job.dst {
+    for (i, (Job { src, dst, .. }, new)) in jobs.iter().zip(&mut new).enumerate() {
+        accesses[slot::SRC[i]] = Access::Read(src);
+        accesses[slot::DST[i]] = match dst {
             Some(dst) => Access::Write(dst),
-            None => Access::New(storage::allocate(
-                job.src.dims(),
-                job.src.dtype(),
-                job.src.device(),
-            )?),
+            None => {
+                Access::New(new.insert(storage::allocate(src.dims(), src.dtype(), src.device())?))
+            }
         };
     }
     let mut buffers = Buffers::lock(accesses)?;
@@ -133,12 +132,12 @@ fn rotate_with<const N: usize>(
         plan.check_overlap(&jobs, |a, b| buffers.are_shared(a, b))?;
         back_end(&plan, &mut buffers)?;
     }
-    let mut new = buffers.unlock();
+    drop(buffers);
 
-    let mut outputs = jobs.map(|job| job.dst.unwrap_or(job.src).clone());
-    for (i, output) in outputs.iter_mut().enumerate() {
-        if let Some(storage) = new[slot::DST[i]].take() {
-            *output = autograd::output(jobs[i].src, storage, turn, table)?;
+    let mut outputs = std::array::from_fn(|i| jobs[i].dst.unwrap_or(jobs[i].src).clone());
+    for (i, new) in new.iter_mut().enumerate() {
+        if let Some(storage) = new.take() {
+            outputs[i] = autograd::output(jobs[i].src, storage, turn, table)?;
         }
     }
     Ok(outputs)
@@ -166,8 +165,9 @@ fn rows_with(
     let plan = RowsPlan::new(angles, ids, device)?;
     let dims = [2, plan.batch, plan.tokens, plan.pairs];
 
+    let mut table = storage::allocate(&dims, dtype, device)?;
     let mut accesses = [const { Access::Unused }; storage::SLOTS];
-    accesses[rows_slot::TABLE] = Access::New(storage::allocate(&dims, dtype, device)?);
+    accesses[rows_slot::TABLE] = Access::New(&mut table);
     if let Some(tensor) = ids.tensor() {
         accesses[rows_slot::IDS] = Access::Read(tensor);
     }
@@ -175,10 +175,8 @@ fn rows_with(
     if !dims.contains(&0) {
         back_end(&plan, &mut buffers)?;
     }
-    match buffers.unlock()[rows_slot::TABLE].take() {
-        Some(table) => Ok(storage::into_tensor(table, &dims)),
-        None => bail!("rope: the new table was lost"),
-    }
+    drop(buffers);
+    Ok(storage::into_tensor(table, &dims))
 }
 
 /// Candle can have a GPU back end switched on while this crate does not.

@@ -34,7 +34,7 @@ struct Term {
 impl View {
     /// Whether two different indices name one element.
     pub fn overlaps_itself(&self) -> Overlap {
-        if self.dims.contains(&0) {
+        if self.dims.contains(&0) || self.is_nested() {
             return Overlap::No;
         }
         if (0..4).any(|i| self.dims[i] > 1 && self.strides[i] == 0) {
@@ -86,6 +86,16 @@ impl View {
         }
         let distance = other.offset as i64 - self.offset as i64;
         solve(&terms[..=last], distance, &mut self.steps())
+    }
+
+    /// Whether each stride steps over all that the smaller ones reach, as in nearly every tensor.
+    fn is_nested(&self) -> bool {
+        let Self { dims, strides, .. } = self;
+        let reach_below = |i: usize| -> usize {
+            let smaller = (0..4).filter(|&j| j != i && strides[j] <= strides[i]);
+            smaller.map(|j| (dims[j] - 1) * strides[j]).sum()
+        };
+        (0..4).all(|i| dims[i] == 1 || strides[i] > reach_below(i))
     }
 
     fn terms(&self) -> [Term; 4] {

@@ -70,7 +70,7 @@ impl Plan {
         turn.channels.check()?;
 
         let first = &jobs[0];
-        let ([batch, _, tokens, _], _) = describe(first.name, first.src, turn.layout)?;
+        let mut batch_and_tokens = None;
         let mut operands = [Operand::default(); 2];
         for (operand, job) in operands.iter_mut().zip(jobs) {
             let (name, src) = (job.name, job.src);
@@ -82,7 +82,7 @@ impl Plan {
                     src.dims()
                 )
             }
-            if (dims[0], dims[2]) != (batch, tokens) {
+            if *batch_and_tokens.get_or_insert((dims[0], dims[2])) != (dims[0], dims[2]) {
                 bail!(
                     "rope: q and k must have the same batch size and token count as {}, got {:?} \
                      and {:?}",
@@ -95,10 +95,11 @@ impl Plan {
                 heads: dims[1],
                 copies: usize::from(!job.dst.is_some_and(|dst| dst.id() == src.id())),
                 src: strides,
-                dst: destination(job, dims, turn.layout, table)?,
+                dst: destination(job, (dims, strides), turn.layout, table)?,
             };
         }
 
+        let (batch, tokens) = batch_and_tokens.unwrap_or_default();
         let (planes, table_batch, rows, table_pairs) = table.dims4()?;
         let (first_row, rows_read, table_token_stride) = match turn.window {
             Window::Tokens { first, count } => (first, count, pairs),
@@ -251,6 +252,7 @@ fn describe_layout(layout: HeadLayout) -> &'static str {
 }
 
 /// A tensor's sizes as `[batch, heads, tokens, head_dim]`, and its strides.
+#[inline(always)]
 fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 4], Strides)> {
     let reorder = |values: &[usize], missing_batch| match (layout, values) {
         (HeadLayout::HeadsFirst, &[b, h, t, d]) | (HeadLayout::TokensFirst, &[b, t, h, d]) => {
@@ -320,7 +322,13 @@ fn destination_name(job: &Job) -> &'static str {
 }
 
 /// The strides of a job's result: contiguous ones for a new tensor.
-fn destination(job: &Job, dims: [usize; 4], layout: HeadLayout, table: &Tensor) -> Result<Strides> {
+#[inline]
+fn destination(
+    job: &Job,
+    (dims, source): ([usize; 4], Strides),
+    layout: HeadLayout,
+    table: &Tensor,
+) -> Result<Strides> {
     let Some(dst) = job.dst else {
         let [_, heads, tokens, dim] = dims;
         let (head, token) = match layout {
@@ -341,6 +349,9 @@ fn destination(job: &Job, dims: [usize; 4], layout: HeadLayout, table: &Tensor) 
                  a Var or be computed from one; use `apply`, which does"
             )
         }
+    }
+    if dst.id() == job.src.id() {
+        return Ok(source);
     }
     check_placement(name, dst, job.src.dtype(), table)?;
     if dst.dims() != job.src.dims() {

@@ -17,14 +17,14 @@ pub(super) enum Access<'a> {
     Read(&'a Tensor),
     Write(&'a Tensor),
     /// Fills an output from [`allocate`].
-    New(Storage),
+    New(&'a mut Storage),
 }
 
 /// Access to one storage, for as long as this lives.
 pub(super) enum Held<'a> {
     Read(StorageRef<'a>),
     Write(StorageMutRef<'a>),
-    New(Storage),
+    New(&'a mut Storage),
 }
 
 impl Deref for Held<'_> {
@@ -63,31 +63,39 @@ impl<'a> Buffers<'a> {
     ///
     /// This never waits while it holds a lock, so it cannot be part of a deadlock. An order of
     /// locking would not do: Candle's own ops, such as `slice_set`, lock in argument order.
+    #[inline]
     pub fn lock(accesses: [Access<'a>; SLOTS]) -> Result<Self> {
-        let mut held = [const { None }; SLOTS];
-        let mut tensors = [None; SLOTS];
+        let mut buffers = Self {
+            held: [const { None }; SLOTS],
+            owner: std::array::from_fn(|slot| slot),
+        };
+        let Self { held, owner } = &mut buffers;
+        let mut tensors: [Option<&Tensor>; SLOTS] = [None; SLOTS];
+        let mut locks = [None; SLOTS];
         let mut writes = [false; SLOTS];
         for (slot, access) in accesses.into_iter().enumerate() {
-            match access {
-                Access::Unused => {}
-                Access::Read(tensor) => tensors[slot] = Some(tensor),
-                Access::Write(tensor) => (tensors[slot], writes[slot]) = (Some(tensor), true),
-                Access::New(storage) => held[slot] = Some(Held::New(storage)),
+            let (tensor, is_written) = match access {
+                Access::Unused => continue,
+                Access::Read(tensor) => (tensor, false),
+                Access::Write(tensor) => (tensor, true),
+                Access::New(storage) => {
+                    held[slot] = Some(Held::New(storage));
+                    continue;
+                }
+            };
+            // In place, the destination is the source, one slot earlier.
+            if slot > 0 && tensors[slot - 1].is_some_and(|last| std::ptr::eq(last, tensor)) {
+                owner[slot] = owner[slot - 1];
+            } else {
+                // A read guard leads to the lock itself. Candle's `inplace_op1` would also give
+                // write access, but to one storage at a time, and it allocates.
+                let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
+                let is_same = |other: &Option<&_>| other.is_some_and(|l| std::ptr::eq(l, lock));
+                owner[slot] = locks[..slot].iter().position(is_same).unwrap_or(slot);
+                locks[owner[slot]] = Some(lock);
+                tensors[slot] = Some(tensor);
             }
-        }
-
-        // A read guard leads to the lock itself. Candle's `inplace_op1` would also give write
-        // access, but to one storage at a time, and it allocates.
-        let mut locks = tensors.map(|t| t.map(|t| StorageRef::rwlock(&t.storage_and_layout().0)));
-        let mut owner: [usize; SLOTS] = std::array::from_fn(|slot| slot);
-        for slot in 0..SLOTS {
-            let Some(lock) = locks[slot] else { continue };
-            let earlier = |other: &usize| locks[*other].is_some_and(|l| std::ptr::eq(l, lock));
-            if let Some(first) = (0..slot).find(earlier) {
-                owner[slot] = first;
-                writes[first] |= writes[slot];
-                locks[slot] = None;
-            }
+            writes[owner[slot]] |= is_written;
         }
 
         let mut contended = 0;
@@ -111,8 +119,7 @@ impl<'a> Buffers<'a> {
             break;
         }
 
-        let buffers = Self { held, owner };
-        for (slot, tensor) in tensors.into_iter().enumerate() {
+        for (slot, tensor) in tensors.iter().enumerate() {
             if let Some(tensor) = tensor {
                 check_bounds(tensor, buffers.get(slot)?)?;
             }
@@ -129,14 +136,6 @@ impl<'a> Buffers<'a> {
 
     pub fn are_shared(&self, a: usize, b: usize) -> bool {
         self.owner[a] == self.owner[b]
-    }
-
-    /// Releases the locks, and returns the new storage at the slots that it was given in.
-    pub fn unlock(self) -> [Option<Storage>; SLOTS] {
-        self.held.map(|held| match held {
-            Some(Held::New(storage)) => Some(storage),
-            _ => None,
-        })
     }
 }
 

@@ -39,17 +39,25 @@ impl Addresses {
 /// The addresses are valid while `buffers` is untouched, and for writing only where it writes.
 pub(in crate::ops) fn addresses(buffers: &mut Buffers) -> Addresses {
     let null = std::ptr::null_mut();
-    let owned = buffers.held.each_mut().map(|held| {
-        let Some(held) = held else { return null };
-        if let Some(Storage::Cpu(storage)) = held.writable() {
-            return with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null);
-        }
-        match &**held {
-            Storage::Cpu(storage) => with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null),
-            _ => null,
-        }
-    });
-    Addresses(buffers.owner.map(|owner| owned[owner]))
+    let mut addresses = [null; SLOTS];
+    for (slot, held) in buffers.held.iter_mut().enumerate() {
+        addresses[slot] = match held {
+            // An owner comes before the slots that share it.
+            None => addresses[buffers.owner[slot]],
+            Some(held) => match held.writable() {
+                Some(Storage::Cpu(storage)) => {
+                    with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null)
+                }
+                _ => match &**held {
+                    Storage::Cpu(storage) => {
+                        with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null)
+                    }
+                    _ => null,
+                },
+            },
+        };
+    }
+    Addresses(addresses)
 }
 
 /// # Safety
