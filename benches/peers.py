@@ -76,7 +76,7 @@ def onnx_runtime(inputs: Pair, cos: torch.Tensor, sin: torch.Tensor, interleaved
 
 
 def microseconds(call: Call, device: str) -> float:
-    """The median of nine samples, as in the Rust benchmark."""
+    """The median of 21 samples, as in the Rust benchmark."""
 
     def sample() -> float:
         start, calls = time.perf_counter(), 0
@@ -89,7 +89,7 @@ def microseconds(call: Call, device: str) -> float:
         return 1e6 * (time.perf_counter() - start) / calls
 
     sample()
-    return statistics.median(sample() for _ in range(9))
+    return statistics.median(sample() for _ in range(21))
 
 
 def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[str, float]:

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use candle_core::{Device, Result};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 21;
 /// Long enough to hide the clock, and a GPU's wait at the end.
-const SAMPLE: Duration = Duration::from_millis(6);
+const SAMPLE: Duration = Duration::from_millis(3);
 /// Long enough for the threads of the previous contestant to stop spinning.
 const WARM_UP: Duration = Duration::from_millis(3);
 

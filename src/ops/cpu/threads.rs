@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::utils::barrier_pool;
 
-/// Below this many bytes, waking other threads costs more than they save.
-pub(in crate::ops) const PARALLEL_BYTES: usize = 512 << 10;
+/// Below this many bytes, waking threads that sleep through a model's matmuls saves nothing.
+pub(in crate::ops) const PARALLEL_BYTES: usize = 2 << 20;
 /// Any further threads share a region.
 const MAX_REGIONS: usize = 32;
 const PIECES_PER_THREAD: usize = 8;
