@@ -141,7 +141,7 @@ impl<T: Element, const INTERLEAVED: bool> Kernel for Walk<'_, T, INTERLEAVED> {
                     tile.turn_strided(plan);
                 }
                 if operand.copies == 1 {
-                    tile.copy_rest(plan);
+                    tile.copy_rest::<V>(plan);
                 }
             }
         }

@@ -145,7 +145,7 @@ impl<T: Element> Tile<T> {
 
     /// Copies the channels that do not turn.
     #[inline(always)]
-    pub unsafe fn copy_rest(&self, plan: &Plan) {
+    pub unsafe fn copy_rest<V: Vector>(&self, plan: &Plan) {
         for channels in [0..plan.start, plan.start + 2 * plan.pairs..plan.head_dim] {
             let run = if self.are_channels_adjacent() {
                 channels.len()
@@ -157,6 +157,10 @@ impl<T: Element> Tile<T> {
                 for token in 0..self.tokens {
                     for head in 0..self.heads {
                         let (src, dst) = self.at(token, head, channel);
+                        if self.prefetches {
+                            prefetch::<V, T>(src, self.src_strides, run / 2, run / 2);
+                            prefetch::<V, T>(dst, self.dst_strides, run / 2, run / 2);
+                        }
                         // SAFETY: the type's contract; the run lies in `0..head_dim`.
                         unsafe { dst.copy_from(src, run) };
                     }
@@ -179,7 +183,7 @@ impl<T: Element> Tile<T> {
 /// Asks for the next token's two runs of `len` channels, which lie `second_half` apart.
 #[inline(always)]
 fn prefetch<V: Vector, T>(first: *const T, strides: Strides, second_half: usize, len: usize) {
-    for line in 0..(len * size_of::<T>()).div_ceil(CACHE_LINE) {
+    for line in 0..len * size_of::<T>() / CACHE_LINE {
         let ahead = first
             .wrapping_add(strides.token)
             .wrapping_byte_add(line * CACHE_LINE);
