@@ -40,7 +40,12 @@ fn main() -> Result<()> {
     let stepwise = attend(&qkv, &x.narrow(1, 5, 1)?, &rope.at(5005..5006)?, &mut cache)?;
     assert!(largest_difference(&at_once, &stepwise)? < 1e-4);
     // The same tokens in the wrong places give another result, so the rotation did something.
-    let misplaced = attend(&qkv, &x, &rope.at(&Tensor::zeros(6, DType::U32, device)?)?, &mut KvCache::new(2, 8))?;
+    let misplaced = attend(
+        &qkv,
+        &x,
+        &rope.at(&Tensor::zeros(6, DType::U32, device)?)?,
+        &mut KvCache::new(2, 8),
+    )?;
     assert!(largest_difference(&at_once, &misplaced)? > 1e-3);
     println!("the attention layer ran");
     Ok(())

@@ -331,6 +331,17 @@ fn head_shapes_of_real_models() -> Result<()> {
 }
 
 #[test]
+fn more_heads_and_tokens_than_one_tile_holds() -> Result<()> {
+    let mut case = Case {
+        heads: [35, 9],
+        ..model_case(DType::BF16, 8, 3, 3, 11)
+    };
+    case.run()?;
+    case.turn.layout = HeadLayout::TokensFirst;
+    case.run()
+}
+
+#[test]
 fn inputs_large_enough_for_threads() -> Result<()> {
     let tokens = crate::ops::cpu::PARALLEL_BYTES / (2 * 4 * 128 * 4) + 3;
     model_case(DType::F32, 128, 64, 64, tokens).run()
