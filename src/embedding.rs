@@ -11,7 +11,7 @@ use crate::rotation::channels;
 use crate::{Delta, Frequencies, HeadLayout, Pairing, Positions, RopeConfig, Rotation};
 
 /// The most that a cache takes. Rows past it are made when they are asked for.
-const CACHE_BYTES: usize = 16 << 20;
+pub(crate) const CACHE_BYTES: usize = 16 << 20;
 /// Positions to cache for a config that gives no length.
 const DEFAULT_CACHE_ROWS: usize = 8192;
 
@@ -55,6 +55,8 @@ struct Shared {
 #[derive(Debug)]
 struct ByLength {
     spec: Spec,
+    /// In bytes, for the cache of a pinned length.
+    budget: usize,
     /// The last regime with its angles and attention factor, since every layer asks for the same.
     /// It saves time and changes no result.
     memo: Mutex<Option<(usize, Arc<Angles>, f64)>>,
@@ -66,14 +68,26 @@ impl RotaryEmbedding {
     /// A config whose layers rotate differently is an error here, and goes to
     /// [`LayerEmbeddings`](crate::LayerEmbeddings).
     pub fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
+        Self::within(CACHE_BYTES, config, device)
+    }
+
+    /// The embedding of `config`, whose cache takes at most `budget` bytes, even when pinned.
+    pub(crate) fn within(budget: usize, config: &RopeConfig, device: &Device) -> Result<Self> {
         let spec = config.spec()?;
         let frequencies = spec.frequencies(1);
         let (pairs, axes) = (frequencies.inv_freq().len(), frequencies.axis_count());
         let channels = channels(spec.head_dim, spec.rotary_start, pairs, spec.pairing, axes)?;
         let rows = spec.max_position_embeddings.unwrap_or(DEFAULT_CACHE_ROWS);
-        let mut shared = Shared::new(channels, spec.sign, frequencies, rows, device)?;
+        let mut shared = Shared::new(
+            channels,
+            spec.sign,
+            frequencies,
+            rows.min(rows_within(budget, pairs)),
+            device,
+        )?;
         shared.by_length = spec.depends_on_length().then(|| ByLength {
             spec: spec.clone(),
+            budget,
             memo: Mutex::new(None),
         });
         Ok(shared.into_embedding())
@@ -99,7 +113,8 @@ impl RotaryEmbedding {
     ) -> Result<Self> {
         let (pairs, axes) = (frequencies.inv_freq().len(), frequencies.axis_count());
         let channels = channels(head_dim, 0, pairs, pairing, axes)?;
-        Ok(Shared::new(channels, 1.0, frequencies, DEFAULT_CACHE_ROWS, device)?.into_embedding())
+        let rows = DEFAULT_CACHE_ROWS.min(rows_within(CACHE_BYTES, pairs));
+        Ok(Shared::new(channels, 1.0, frequencies, rows, device)?.into_embedding())
     }
 
     /// The same embedding, for tensors whose dimensions come in this order.
@@ -123,14 +138,14 @@ impl RotaryEmbedding {
             by_length,
             ..
         } = &*self.shared;
-        let Some(ByLength { spec, .. }) = by_length else {
+        let Some(ByLength { spec, budget, .. }) = by_length else {
             return Ok(self.clone());
         };
         let shared = Shared::new(
             *channels,
             *sign,
             spec.frequencies(seq_len),
-            seq_len,
+            seq_len.min(rows_within(*budget, channels.pairs)),
             self.device(),
         )?;
         Ok(shared.into_embedding().with_layout(self.layout))
@@ -314,9 +329,8 @@ impl Shared {
         wanted_rows: usize,
         device: &Device,
     ) -> Result<Self> {
-        let affordable = CACHE_BYTES / (2 * channels.pairs * size_of::<f32>());
         let rows = if frequencies.accepts_one_axis() {
-            wanted_rows.min(affordable)
+            wanted_rows
         } else {
             0
         };
@@ -356,6 +370,10 @@ impl ByLength {
         });
         Some((angles.clone(), *factor))
     }
+}
+
+fn rows_within(bytes: usize, pairs: usize) -> usize {
+    bytes / (2 * size_of::<f32>()) / pairs
 }
 
 fn angles(frequencies: &Frequencies) -> Arc<Angles> {

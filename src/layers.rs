@@ -2,11 +2,12 @@
 
 use candle_core::{Device, Result, bail};
 
+use crate::embedding::CACHE_BYTES;
 use crate::{HeadLayout, Positions, RopeConfig, RotaryEmbedding, Rotation};
 
 /// The embedding of each layer, for models whose layers rotate differently or not at all.
 ///
-/// Layers with the same rotation share one cache.
+/// Layers with the same rotation share one cache, and all caches together take at most 32 MiB.
 ///
 /// ```
 /// use candle_core::Device;
@@ -38,6 +39,7 @@ impl LayerEmbeddings {
             )
         };
         let parts = config.split();
+        let budget = 2 * CACHE_BYTES / parts.len().max(2);
         let (mut specs, mut embeddings) = (Vec::new(), Vec::new());
         let mut layers = vec![None; count];
         for part in &parts {
@@ -48,7 +50,7 @@ impl LayerEmbeddings {
                 .unwrap_or(specs.len());
             if index == specs.len() {
                 specs.push(spec);
-                embeddings.push(RotaryEmbedding::new(part, device)?);
+                embeddings.push(RotaryEmbedding::within(budget, part, device)?);
             }
             for layer in part.rotated_layers() {
                 layers[layer] = Some(index);

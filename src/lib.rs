@@ -72,7 +72,6 @@ mod manual {
     pages! {
         readme: "../README.md",
         configs: "../docs/configs.md",
-        context: "../docs/context.md",
         multimodal: "../docs/multimodal.md",
         porting: "../docs/porting.md",
         positions: "../docs/positions.md",

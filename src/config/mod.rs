@@ -41,6 +41,7 @@ use rotation::Resolution;
 
 const MAX_HEAD_DIM: usize = 16_384;
 const MAX_LAYERS: usize = 10_000;
+const MAX_PARAMETERS: usize = 1000;
 const MAX_ROTATIONS: usize = 256;
 
 /// A model's rotation, resolved and checked. Cheap to clone.

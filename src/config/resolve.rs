@@ -13,7 +13,9 @@ use super::ledger::{Ledger, is_about_rope};
 use super::rotation::{self, Resolution};
 use super::sources::Sources;
 use super::tower::{self, Located};
-use super::{Direction, Note, NoteKind, Origin, RopeParameters, RotarySlice, Tower};
+use super::{
+    Direction, MAX_PARAMETERS, Note, NoteKind, Origin, RopeParameters, RotarySlice, Tower,
+};
 use crate::Pairing;
 
 /// Everything that the user has said. Each override resolves it afresh.
@@ -113,10 +115,16 @@ impl Request {
 fn stated_parameters<'a>(tower: &Section<'a>) -> Result<Vec<Section<'a>>> {
     let scaling = tower.section("rope_scaling")?;
     let scaling = scaling.filter(|scaling| !scaling.object.is_empty());
-    Ok(scaling
+    let stated: Vec<_> = scaling
         .into_iter()
         .chain(tower.section("rope_parameters")?)
-        .collect())
+        .collect();
+    // Each kind of layer looks through all of these keys.
+    if let Some(large) = stated.iter().find(|s| s.object.len() > MAX_PARAMETERS) {
+        let (path, got) = (&large.path, large.object.len());
+        bail!("{path} may have at most {MAX_PARAMETERS} keys, got {got}")
+    }
+    Ok(stated)
 }
 
 impl<'a> Model<'a> {

@@ -79,6 +79,18 @@ fn a_pin_a_layout_and_positions_reach_every_layer() -> candle_core::Result<()> {
 }
 
 #[test]
+fn many_rotations_share_one_budget() {
+    let thetas: Vec<_> = (100..140).collect();
+    let keys = json!({"num_hidden_layers": 40, "layer_rope_theta": thetas, "max_position_embeddings": 10_485_760});
+    let layers = embeddings(&read(&model("granite_swa", keys)));
+    let bytes: usize = layers
+        .iter()
+        .map(|rope| 8 * rope.unwrap().cos().elem_count())
+        .sum();
+    assert!((31 << 20..=32 << 20).contains(&bytes), "{bytes}");
+}
+
+#[test]
 fn a_null_entry_leaves_its_layers_unrotated() {
     let parameters = json!({FULL: null, SLIDING: {"rope_theta": 500}});
     let types = [SLIDING, FULL, "linear_attention"];

@@ -161,3 +161,11 @@ fn models_that_do_not_rotate_this_way() {
         &["rope_type", "axial"],
     );
 }
+
+#[test]
+fn parameters_with_too_many_keys() {
+    let keys: serde_json::Map<_, _> = (0..1001).map(|i| (i.to_string(), json!(null))).collect();
+    let config = model("llama", json!({"rope_parameters": keys}));
+    let outcome = RopeConfig::from_json(config.to_string());
+    assert_refused(outcome, &["rope_parameters", "at most 1000", "got 1001"]);
+}
