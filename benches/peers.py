@@ -6,11 +6,13 @@ token-major memory, with its cos/sin rows ready, and its result is checked befor
 
 import argparse
 import itertools
+import resource
 import statistics
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +22,12 @@ GPU_WORKING_SET, MAX_GPU_BUFFERS = 512 << 20, 512
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 Call = Callable[[], Pair]
+
+
+class Timing(NamedTuple):
+    microseconds: float
+    # Of one call. There are none when the allocator hands back memory that is still mapped.
+    page_faults: float
 
 
 def rotate(
@@ -75,24 +83,29 @@ def onnx_runtime(inputs: Pair, cos: torch.Tensor, sin: torch.Tensor, interleaved
     return call
 
 
-def microseconds(call: Call, device: str) -> float:
-    """The median of 21 samples, as in the Rust benchmark."""
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
-    def sample() -> float:
-        start, calls = time.perf_counter(), 0
+
+def measure(call: Call, device: str) -> Timing:
+    """The medians of 21 samples, as in the Rust benchmark."""
+
+    def sample() -> Timing:
+        faults, start, calls = page_faults(), time.perf_counter(), 0
         while time.perf_counter() - start < 0.01:
             batch = calls // 2 + 1
             for _ in range(batch):
                 call()
             getattr(torch, device).synchronize()
             calls += batch
-        return 1e6 * (time.perf_counter() - start) / calls
+        return Timing(1e6 * (time.perf_counter() - start) / calls, (page_faults() - faults) / calls)
 
     sample()
-    return statistics.median(sample() for _ in range(21))
+    samples = [sample() for _ in range(21)]
+    return Timing(*map(statistics.median, zip(*samples, strict=True)))
 
 
-def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[str, float]:
+def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[str, Timing]:
     def projected() -> Pair:
         q, k = (torch.rand(1, tokens, heads, HEAD_DIM, device=device) for heads in HEADS)
         return q.to(DTYPES[dtype]).transpose(1, 2), k.to(DTYPES[dtype]).transpose(1, 2)
@@ -115,7 +128,7 @@ def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[
     wanted = rotate(first[0].float(), first[1].float(), cos.float(), sin.float(), interleaved)
     for call in peers.values():
         torch.testing.assert_close(call(), wanted, atol=0.02, rtol=0, check_dtype=False)
-    return {name: microseconds(call, device) for name, call in peers.items()}
+    return {name: measure(call, device) for name, call in peers.items()}
 
 
 def time_ours(command: list[str], call: str, row: str) -> float:
@@ -137,15 +150,19 @@ def main() -> None:
 
     print(
         "| dtype | pairing | tokens | new, µs | in place, µs | eager / new | compile / new "
-        "| ONNX Runtime / in place |\n|---|---|--:|--:|--:|--:|--:|--:|"
+        "| compile / in place | compile's page faults | ONNX Runtime / in place |\n"
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|"
     )
     for dtype, pairing, tokens in itertools.product(DTYPES, ["half", "interleaved"], sizes):
         row = f"| {dtype} | {pairing} | {tokens} |"
         new, in_place = (time_ours(command, call, row) for call in ("new", "in place"))
         peers = time_peers(dtype, pairing == "interleaved", tokens, args.device)
-        onnx = f"{peers['onnx'] / in_place:.1f}" if "onnx" in peers else "-"
-        ratios = f"{peers['eager'] / new:.1f} | {peers['compile'] / new:.1f} | {onnx}"
-        print(f"{row} {new:.2f} | {in_place:.2f} | {ratios} |", flush=True)
+        eager, compiled = peers["eager"].microseconds, peers["compile"].microseconds
+        cells = [f"{ours:.2f}" for ours in (new, in_place)]
+        cells += [f"{ratio:.1f}" for ratio in (eager / new, compiled / new, compiled / in_place)]
+        cells += [f"{peers['compile'].page_faults:.0f}"]
+        cells += [f"{peers['onnx'].microseconds / in_place:.1f}" if "onnx" in peers else "-"]
+        print(row, " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
