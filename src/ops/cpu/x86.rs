@@ -12,6 +12,7 @@ use super::level::Kernel;
 use super::vector::{Element, Scalar, Vector, arithmetic};
 
 const UPPER_HALF: i32 = 0xffff_0000_u32 as i32;
+const ODD_WORDS: i32 = 0b1010_1010;
 const SWAP: i32 = 0b10_11_00_01;
 
 /// # Safety
@@ -121,9 +122,14 @@ impl Vector for Avx2 {
     unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
         // SAFETY: the trait's contract; this writes 16 bf16.
         unsafe {
-            let a = _mm256_srli_epi32::<16>(a.round_to_bf16());
-            let pairs = _mm256_blend_epi16::<0b1010_1010>(a, b.round_to_bf16());
-            _mm256_storeu_si256(to.cast(), pairs);
+            let half = _mm256_set1_epi32(0x8000);
+            let a = _mm256_add_epi32(_mm256_castps_si256(a.0), half);
+            let b = _mm256_add_epi32(_mm256_castps_si256(b.0), half);
+            let kept = _mm256_blend_epi16::<ODD_WORDS>(_mm256_srli_epi32::<16>(a), b);
+            let dropped = _mm256_blend_epi16::<ODD_WORDS>(a, _mm256_slli_epi32::<16>(b));
+            // A tie went up and dropped zero. Only that does not saturate, and so clears the last bit.
+            let to_even = _mm256_adds_epu16(dropped, _mm256_set1_epi16(!1));
+            _mm256_storeu_si256(to.cast(), _mm256_and_si256(kept, to_even));
         }
     }
 
