@@ -31,7 +31,8 @@
 //! | show what a config left unused | [`RopeConfig::notes`] |
 //! | serve layers that rotate differently, or not at all | [`LayerEmbeddings`] |
 //! | say where tokens are | [`Positions`], and the builders in [`positions`] |
-//! | rotate in place, or into a KV cache | [`Rotation`] |
+//! | rotate in place | [`Rotation::apply_in_place`] |
+//! | norm, rotate and fill a KV cache in one call | [`Rotation::run`], [`HeadNorm`], [`Destination`] |
 //! | move keys that are already rotated | [`RotaryEmbedding::shift`] |
 //! | use a scheme that this crate lacks | [`Frequencies`], [`Rotation::from_cos_sin`] |
 //!
@@ -42,9 +43,9 @@ mod embedding;
 mod frequencies;
 mod layers;
 mod layout;
+mod operand;
 mod ops;
 mod pairing;
-mod place;
 pub mod positions;
 mod rotation;
 
@@ -56,8 +57,9 @@ pub use embedding::RotaryEmbedding;
 pub use frequencies::{AxialLayout, Frequencies, MropeLayout};
 pub use layers::LayerEmbeddings;
 pub use layout::HeadLayout;
+pub use operand::{Destination, HeadNorm, Operand};
 pub use pairing::Pairing;
-pub use place::{Delta, Positions};
+pub use positions::forms::{Delta, Positions};
 pub use rotation::Rotation;
 
 /// Runs the snippets of the manual as tests.

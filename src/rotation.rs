@@ -5,7 +5,10 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{DType, Result, Tensor, bail};
 
 use crate::ops::{self, Angles, Channels, Ids, Job, Turn, Window};
-use crate::{HeadLayout, Pairing};
+use crate::{HeadLayout, Operand, Pairing};
+
+/// The most cosines in a table of the caller's own. A broadcast view could claim any number.
+const MAX_OWN_ANGLES: usize = 1 << 30;
 
 /// The rotation of one forward pass: make it once with
 /// [`RotaryEmbedding::at`](crate::RotaryEmbedding::at), and apply it in every layer.
@@ -34,18 +37,33 @@ pub struct Rotation {
     table: Tensor,
     /// The same rows in f64, from row 0, made when the first f64 input comes.
     table_f64: OnceLock<Tensor>,
-    /// What the rows were made from, unless they are the caller's own.
-    source: Option<(Arc<Angles>, Ids)>,
+    /// Absent when the rows are the caller's own.
+    source: Option<Source>,
+}
+
+/// What an embedding made a rotation's rows from.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    pub angles: Arc<Angles>,
+    pub ids: Ids,
+    /// The embedding's cache if the rows are not part of it, since no call may write there either.
+    pub other_cache: Option<Tensor>,
 }
 
 impl Rotation {
-    pub(crate) fn new(turn: Turn, table: Tensor, source: Option<(Arc<Angles>, Ids)>) -> Self {
+    pub(crate) fn new(turn: Turn, table: Tensor, source: Option<Source>) -> Self {
         Self {
             turn,
             table,
             table_f64: OnceLock::new(),
             source,
         }
+    }
+
+    /// Turns every token by the table's one row.
+    pub(crate) fn broadcast(mut self) -> Self {
+        self.turn.window = Window::Broadcast;
+        self
     }
 
     /// A rotation by your own angles, for a scheme that this crate lacks.
@@ -81,6 +99,12 @@ impl Rotation {
                 cos.dims()
             ),
         };
+        if batch.saturating_mul(tokens).saturating_mul(pairs) > MAX_OWN_ANGLES {
+            bail!(
+                "rope: cos must have at most {MAX_OWN_ANGLES} entries, got {:?}",
+                cos.dims()
+            )
+        }
         if !cos.dtype().is_float()
             || (sin.dims(), sin.dtype()) != (cos.dims(), cos.dtype())
             || !sin.device().same_device(cos.device())
@@ -149,22 +173,68 @@ impl Rotation {
         inverse
     }
 
+    /// Does everything between the projections and attention: norms, rotates and stores one to three
+    /// tensors, in one pass over memory and one launch on a GPU.
+    ///
+    /// The operands have one dtype, batch size and token count, and are in this rotation's
+    /// [`HeadLayout`]. Each gives back its new tensor, or else its [`Destination`](crate::Destination).
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// use candle_rope::{Destination, HeadNorm, Operand};
+    /// # use candle_rope::{RopeConfig, RotaryEmbedding};
+    /// # let device = Device::Cpu;
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &device)?;
+    /// # let projection = |heads| Tensor::ones((1, 5, heads, 64), DType::BF16, &device)?.transpose(1, 2);
+    /// # let (q, k, v) = (projection(8)?, projection(2)?, projection(2)?);
+    /// # let weight = || Tensor::ones(64, DType::BF16, &device);
+    /// # let (q_weight, k_weight) = (weight()?, weight()?);
+    /// # let cache = || Tensor::zeros((1, 2, 4096, 64), DType::BF16, &device);
+    /// # let (keys, values) = (cache()?, cache()?);
+    ///
+    /// // Once, when the model is loaded.
+    /// let q_norm = HeadNorm::rms(&q_weight, 1e-6)?;
+    /// let k_norm = HeadNorm::rms(&k_weight, 1e-6)?;
+    ///
+    /// // In each layer, for 5 tokens that follow 100 others.
+    /// let (new_keys, new_values) = (keys.narrow(2, 100, 5)?, values.narrow(2, 100, 5)?);
+    /// let [q, _, _] = rope.at(100..105)?.run([
+    ///     Operand::rotated(&q).with_norm(&q_norm),
+    ///     Operand::rotated(&k).with_norm(&k_norm).to(Destination::view(&new_keys)),
+    ///     Operand::copied(&v).to(Destination::view(&new_values)),
+    /// ])?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn run<const N: usize>(&self, operands: [Operand; N]) -> Result<[Tensor; N]> {
+        let mut jobs = operands.map(|operand| operand.0);
+        for (job, name) in jobs.iter_mut().zip(["operand 0", "operand 1", "operand 2"]) {
+            job.name = name;
+        }
+        self.run_jobs(jobs)
+    }
+
     /// Rotates q and k into new contiguous tensors. Gradients flow back through it.
     pub fn apply(&self, q: &Tensor, k: &Tensor) -> Result<(Tensor, Tensor)> {
-        Ok(self.run([job("q", q, None), job("k", k, None)])?.into())
+        Ok(self
+            .run_jobs([Job::rotated("q", q), Job::rotated("k", k)])?
+            .into())
     }
 
     /// [`apply`](Self::apply) for one tensor.
     pub fn apply_one(&self, x: &Tensor) -> Result<Tensor> {
-        let [x] = self.run([job("x", x, None)])?;
+        let [x] = self.run_jobs([Job::rotated("x", x)])?;
         Ok(x)
     }
 
-    /// Rotates q and k where they are, and allocates nothing.
+    /// Rotates q and k where they are, and makes no new tensor.
     ///
     /// They may be views of one buffer, such as a packed QKV projection, whose other elements are
     /// left alone. Every tensor that shares their storage sees the change. Views that overlap each
     /// other or themselves, and tensors tracked for gradients, are refused.
+    ///
+    /// Do not rotate a tensor that a graph has saved for its backward pass, or `var.detach()`: that
+    /// corrupts gradients, and cannot be detected. On Metal, `x.copy()` shares the memory of `x`, so
+    /// rotating it changes `x` too; `x.force_contiguous()` is a real copy.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -179,7 +249,7 @@ impl Rotation {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn apply_in_place(&self, q: &Tensor, k: &Tensor) -> Result<()> {
-        self.run([job("q", q, Some(q)), job("k", k, Some(k))])
+        self.run_jobs([Job::rotated("q", q).to(q), Job::rotated("k", k).to(k)])
             .map(drop)
     }
 
@@ -188,10 +258,10 @@ impl Rotation {
         self.apply_one_into(x, x)
     }
 
-    /// Returns rotated q, and writes rotated k straight into `k_slot`, with no temporary.
+    /// Returns rotated q, and writes rotated k straight into `k_destination`, with no temporary.
     ///
-    /// `k_slot` has k's shape and dtype, and is usually a narrowed view of a KV cache. The rules of
-    /// [`apply_in_place`](Self::apply_in_place) hold for it.
+    /// `k_destination` has k's shape and dtype, and is usually a narrowed view of a KV cache. The
+    /// rules of [`Destination`](crate::Destination) hold for it.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -204,18 +274,23 @@ impl Rotation {
     /// let q = rope.at(100..105)?.apply_into(&q, &k, &keys.narrow(2, 100, 5)?)?;
     /// # Ok::<(), candle_core::Error>(())
     /// ```
-    pub fn apply_into(&self, q: &Tensor, k: &Tensor, k_slot: &Tensor) -> Result<Tensor> {
-        let [q, _] = self.run([job("q", q, None), job("k", k, Some(k_slot))])?;
+    pub fn apply_into(&self, q: &Tensor, k: &Tensor, k_destination: &Tensor) -> Result<Tensor> {
+        let [q, _] =
+            self.run_jobs([Job::rotated("q", q), Job::rotated("k", k).to(k_destination)])?;
         Ok(q)
     }
 
     /// Writes rotated `x` into `destination`, under the rules of [`apply_into`](Self::apply_into).
     pub fn apply_one_into(&self, x: &Tensor, destination: &Tensor) -> Result<()> {
-        self.run([job("x", x, Some(destination))]).map(drop)
+        self.run_jobs([Job::rotated("x", x).to(destination)])
+            .map(drop)
     }
 
-    fn run<const N: usize>(&self, jobs: [Job; N]) -> Result<[Tensor; N]> {
-        if jobs[0].src.dtype() != DType::F64 {
+    fn run_jobs<const N: usize>(&self, jobs: [Job; N]) -> Result<[Tensor; N]> {
+        if let Some(cache) = self.source.as_ref().and_then(|s| s.other_cache.as_ref()) {
+            ops::protect_cache(cache, &jobs)?;
+        }
+        if jobs.first().is_none_or(|job| job.src.dtype() != DType::F64) {
             return ops::rotate(&self.turn, &self.table, jobs);
         }
         let mut turn = self.turn;
@@ -230,15 +305,13 @@ impl Rotation {
             return Ok(table);
         }
         let table = match &self.source {
-            Some((angles, ids)) => ops::rows(angles, ids, DType::F64, self.table.device())?,
+            Some(Source { angles, ids, .. }) => {
+                ops::table(angles, ids, DType::F64, self.table.device())?
+            }
             None => self.table.to_dtype(DType::F64)?,
         };
         Ok(self.table_f64.get_or_init(|| table))
     }
-}
-
-fn job<'a>(name: &'static str, src: &'a Tensor, dst: Option<&'a Tensor>) -> Job<'a> {
-    Job { name, src, dst }
 }
 
 /// Says in the op's terms which channels a pairing joins.

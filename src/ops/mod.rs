@@ -1,4 +1,4 @@
-//! The two fused ops: [`rotate`], and [`rows`], which makes its cos/sin table.
+//! The two fused ops: [`rotate`], and [`table`](fn@table), which makes its cosines and sines.
 //!
 //! Both check their arguments into a plan, lock the storage and hand the two to one back end.
 //! Nothing here knows of configs or rope types, and nothing elsewhere touches storage.
@@ -7,7 +7,8 @@ mod autograd;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
+mod job;
+#[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;
 #[cfg(feature = "metal")]
 mod metal;
@@ -15,80 +16,21 @@ mod overlap;
 mod plan;
 #[cfg(test)]
 mod reference;
-mod rows;
 mod storage;
+mod table;
 #[cfg(test)]
 mod tests;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::HeadLayout;
-pub(crate) use plan::token_count;
-use plan::{Plan, slot};
-pub(crate) use rows::{Angles, Ids};
-use rows::{RowsPlan, slot as rows_slot};
-use storage::{Access, Buffers};
+pub(crate) use job::{Channels, Job, Norm, Turn, Window, table_dtype};
+use plan::{Plan, buffer};
+pub(crate) use plan::{check_positions, protect_cache, token_count};
+use storage::{Access, BUFFERS, Buffers};
+use table::TablePlan;
+pub(crate) use table::{Angles, Ids};
 
-/// Which channels of a head turn, and with which partner.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Channels {
-    pub head_dim: usize,
-    /// The first rotated channel.
-    pub start: usize,
-    pub pairs: usize,
-    /// The pairs come in blocks of this many, each split in halves. A block of one is a pair of
-    /// neighbours, so 1 means interleaved and `pairs` means half-split.
-    pub block_pairs: usize,
-}
-
-/// The rows of a table that tokens read.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Window {
-    /// Token `t` reads row `first + t`.
-    Tokens { first: usize, count: usize },
-    /// Every token reads row 0.
-    Broadcast,
-}
-
-/// All that [`rotate`] needs apart from the tensors to turn.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn {
-    pub channels: Channels,
-    pub layout: HeadLayout,
-    pub window: Window,
-    pub cos_scale: f64,
-    pub sin_scale: f64,
-}
-
-impl Turn {
-    /// The turn by the opposite angle, which is also the gradient of this one.
-    pub fn transposed(self) -> Self {
-        Self {
-            sin_scale: -self.sin_scale,
-            ..self
-        }
-    }
-}
-
-/// A tensor to rotate, and where the result goes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Job<'a> {
-    /// The argument's name, for errors.
-    pub name: &'static str,
-    pub src: &'a Tensor,
-    /// `None` asks for a new tensor. May be `src` itself.
-    pub dst: Option<&'a Tensor>,
-}
-
-/// The dtype of the table that inputs of `dtype` are rotated by.
-pub(crate) fn table_dtype(dtype: DType) -> DType {
-    match dtype {
-        DType::F64 => DType::F64,
-        _ => DType::F32,
-    }
-}
-
-/// Rotates one or two tensors in one launch, and returns each job's destination.
+/// Norms, rotates and stores up to three tensors in one launch, and returns each job's destination.
 ///
 /// `table` is contiguous `[2, batch or 1, rows, pairs]`: cosines, then sines.
 pub(crate) fn rotate<const N: usize>(
@@ -112,24 +54,32 @@ fn rotate_with<const N: usize>(
     jobs: [Job; N],
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<[Tensor; N]> {
-    const { assert!(N == 1 || N == 2) };
     let plan = Plan::new(turn, table, &jobs)?;
 
     let mut new = [const { None }; N];
-    let mut accesses = [const { Access::Unused }; storage::SLOTS];
-    accesses[slot::TABLE] = Access::Read(table);
-    for (i, (Job { src, dst, .. }, new)) in jobs.iter().zip(&mut new).enumerate() {
-        accesses[slot::SRC[i]] = Access::Read(src);
-        accesses[slot::DST[i]] = match dst {
+    let mut accesses = [const { Access::Unused }; BUFFERS];
+    accesses[buffer::TABLE] = Access::Read(table);
+    for (i, (job, new)) in jobs.iter().zip(&mut new).enumerate() {
+        let src = job.src;
+        accesses[buffer::SRC[i]] = Access::Read(src);
+        accesses[buffer::DST[i]] = match job.dst {
             Some(dst) => Access::Write(dst),
             None => {
-                Access::New(new.insert(storage::allocate(src.dims(), src.dtype(), src.device())?))
+                // SAFETY: it becomes a tensor only after the back end has written every element.
+                let storage = unsafe { storage::allocate(src.dims(), src.dtype(), src.device())? };
+                Access::New(new.insert(storage))
             }
         };
+        if let Some(norm) = job.norm {
+            accesses[buffer::WEIGHT[i]] = Access::Read(&norm.weight);
+        }
+        if let Some(slots) = job.slots {
+            accesses[buffer::SLOTS[i]] = Access::Read(slots);
+        }
     }
     let mut buffers = Buffers::lock(accesses)?;
     if !plan.is_empty() {
-        plan.check_overlap(&jobs, |a, b| buffers.are_shared(a, b))?;
+        plan.check_overlap(&jobs, &buffers)?;
         back_end(&plan, &mut buffers)?;
     }
     drop(buffers);
@@ -137,16 +87,16 @@ fn rotate_with<const N: usize>(
     let mut outputs = std::array::from_fn(|i| jobs[i].dst.unwrap_or(jobs[i].src).clone());
     for (i, new) in new.iter_mut().enumerate() {
         if let Some(storage) = new.take() {
-            outputs[i] = autograd::output(jobs[i].src, storage, turn, table)?;
+            outputs[i] = autograd::output(&jobs[i], storage, turn, table)?;
         }
     }
     Ok(outputs)
 }
 
 /// Makes the table `[2, batch, tokens, pairs]` of `ids`, in f32 or f64, without reading them back.
-pub(crate) fn rows(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) -> Result<Tensor> {
-    rows_with(angles, ids, dtype, device, |plan, buffers| match device {
-        Device::Cpu => cpu::rows(cpu::Level::best()?, plan, angles, buffers),
+pub(crate) fn table(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) -> Result<Tensor> {
+    table_with(angles, ids, dtype, device, |plan, buffers| match device {
+        Device::Cpu => cpu::table(cpu::Level::best()?, plan, angles, buffers),
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => cuda::rows(device, plan, angles, buffers),
         #[cfg(feature = "metal")]
@@ -155,21 +105,25 @@ pub(crate) fn rows(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) ->
     })
 }
 
-fn rows_with(
+fn table_with(
     angles: &Angles,
     ids: &Ids,
     dtype: DType,
     device: &Device,
-    back_end: impl FnOnce(&RowsPlan, &mut Buffers) -> Result<()>,
+    back_end: impl FnOnce(&TablePlan, &mut Buffers) -> Result<()>,
 ) -> Result<Tensor> {
-    let plan = RowsPlan::new(angles, ids, device)?;
+    if !matches!(dtype, DType::F32 | DType::F64) {
+        bail!("rope: a table must be f32 or f64, got {dtype:?}")
+    }
+    let plan = TablePlan::new(angles, ids, device)?;
     let dims = [2, plan.batch, plan.tokens, plan.pairs];
 
-    let mut table = storage::allocate(&dims, dtype, device)?;
-    let mut accesses = [const { Access::Unused }; storage::SLOTS];
-    accesses[rows_slot::TABLE] = Access::New(&mut table);
+    // SAFETY: it becomes a tensor only after the back end has written every element.
+    let mut table = unsafe { storage::allocate(&dims, dtype, device)? };
+    let mut accesses = [const { Access::Unused }; BUFFERS];
+    accesses[table::buffer::TABLE] = Access::New(&mut table);
     if let Some(tensor) = ids.tensor() {
-        accesses[rows_slot::IDS] = Access::Read(tensor);
+        accesses[table::buffer::IDS] = Access::Read(tensor);
     }
     let mut buffers = Buffers::lock(accesses)?;
     if !dims.contains(&0) {

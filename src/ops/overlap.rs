@@ -4,6 +4,8 @@
 //! bounded integer equation. Solving it from the largest stride down leaves one or two candidates
 //! at each step for the nested layouts of real tensors, packed QKV included.
 
+/// That of a paged cache with packed channels. Other views have a dimension of size 1.
+pub(super) const RANK: usize = 5;
 /// Steps allowed beyond one for each element, so the search never outgrows the rotation.
 const SPARE_STEPS: u64 = 1 << 16;
 
@@ -19,8 +21,8 @@ pub(super) enum Overlap {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct View {
     pub offset: usize,
-    pub dims: [usize; 4],
-    pub strides: [usize; 4],
+    pub dims: [usize; RANK],
+    pub strides: [usize; RANK],
 }
 
 /// `stride * x`, for some `x` in `min..=max`.
@@ -37,7 +39,7 @@ impl View {
         if self.dims.contains(&0) || self.is_nested() {
             return Overlap::No;
         }
-        if (0..4).any(|i| self.dims[i] > 1 && self.strides[i] == 0) {
+        if (0..RANK).any(|i| self.dims[i] > 1 && self.strides[i] == 0) {
             return Overlap::Yes;
         }
         // The unknowns are the differences between the two indices.
@@ -48,7 +50,7 @@ impl View {
         terms.sort_unstable_by_key(|term| -term.stride);
         let mut steps = self.steps();
         // Some dimension is the first to differ, and by symmetry its difference is positive.
-        for first in 0..4 {
+        for first in 0..RANK {
             terms[first].min = 1;
             if terms[first].max > 0 {
                 match solve(&terms[first..], 0, &mut steps) {
@@ -65,9 +67,9 @@ impl View {
         if self.dims.contains(&0) || other.dims.contains(&0) {
             return Overlap::No;
         }
-        let mut terms = [Term::default(); 8];
-        terms[..4].copy_from_slice(&self.terms());
-        terms[4..].copy_from_slice(&other.terms().map(|term| Term {
+        let mut terms = [Term::default(); 2 * RANK];
+        terms[..RANK].copy_from_slice(&self.terms());
+        terms[RANK..].copy_from_slice(&other.terms().map(|term| Term {
             min: -term.max,
             max: 0,
             ..term
@@ -92,13 +94,13 @@ impl View {
     fn is_nested(&self) -> bool {
         let Self { dims, strides, .. } = self;
         let reach_below = |i: usize| -> usize {
-            let smaller = (0..4).filter(|&j| j != i && strides[j] <= strides[i]);
+            let smaller = (0..RANK).filter(|&j| j != i && strides[j] <= strides[i]);
             smaller.map(|j| (dims[j] - 1) * strides[j]).sum()
         };
-        (0..4).all(|i| dims[i] == 1 || strides[i] > reach_below(i))
+        (0..RANK).all(|i| dims[i] == 1 || strides[i] > reach_below(i))
     }
 
-    fn terms(&self) -> [Term; 4] {
+    fn terms(&self) -> [Term; RANK] {
         std::array::from_fn(|i| match (self.dims[i], self.strides[i]) {
             (1, _) | (_, 0) => Term::default(),
             (dim, stride) => Term {

@@ -1,8 +1,36 @@
-//! The definition of the rotation, in plain f64 tensor ops: the oracle of every back end.
+//! The definition of the op, in plain f64 tensor ops: the oracle of every back end.
 
 use candle_core::{D, DType, Result, Tensor};
 
-use super::{Channels, Turn, Window};
+use super::{Channels, Norm, Turn, Window};
+
+/// Norms each head of `x`.
+pub(super) fn norm(norm: &Norm, x: &Tensor) -> Result<Tensor> {
+    let x = x.to_dtype(DType::F64)?;
+    let rms = (x.sqr()?.mean_keepdim(D::Minus1)? + norm.eps)?.sqrt()?;
+    let scale = (norm.weight.to_dtype(DType::F64)? + f64::from(norm.adds_one))?;
+    x.broadcast_div(&rms)?.broadcast_mul(&scale)
+}
+
+/// `cache` after each token of `x`, which is `[batch, heads, tokens, head_dim]`, has gone to its slot.
+pub(super) fn fill_pages(cache: &Tensor, slots: &[i64], x: &Tensor) -> Result<Tensor> {
+    let rows = |x: &Tensor| {
+        x.to_dtype(DType::F64)?
+            .flatten_to(1)?
+            .flatten_from(1)?
+            .to_vec2::<f64>()
+    };
+    let mut places = rows(cache)?;
+    for (token, &slot) in std::iter::zip(rows(&x.transpose(1, 2)?)?, slots) {
+        if let Some(place) = usize::try_from(slot)
+            .ok()
+            .and_then(|slot| places.get_mut(slot))
+        {
+            *place = token;
+        }
+    }
+    Tensor::from_vec(places.concat(), cache.shape(), cache.device())
+}
 
 /// Rotates `x`, which is `[batch, heads, tokens, head_dim]` whatever `turn.layout` says.
 pub(super) fn rotate(turn: &Turn, table: &Tensor, x: &Tensor) -> Result<Tensor> {

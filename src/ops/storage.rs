@@ -1,6 +1,7 @@
 //! Locks, allocates and tells apart the storage behind the tensors of one launch.
 
 use std::ops::Deref;
+use std::time::{Duration, Instant};
 
 use candle_core::backend::BackendDevice;
 use candle_core::op::BackpropOp;
@@ -9,7 +10,12 @@ use candle_core::{DType, Device, Result, Storage, StorageMutRef, StorageRef, Ten
 use super::cpu;
 
 /// The most buffers that a launch has.
-pub(super) const SLOTS: usize = super::plan::slot::COUNT;
+pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
+
+/// How long a call that holds a lock waits for another. It grows with each attempt, until it
+/// outlasts the readers that are ahead.
+const FIRST_PATIENCE: Duration = Duration::from_micros(500);
+const PATIENCE_GROWTH: u32 = 4;
 
 /// What a launch does with one of its buffers.
 pub(super) enum Access<'a> {
@@ -50,97 +56,154 @@ impl Held<'_> {
     }
 }
 
-/// The buffers of one launch, each storage locked once however many slots view it.
+/// The buffers of one launch, each storage locked once however many buffers view it.
 pub(super) struct Buffers<'a> {
-    /// Each storage, at the first slot that uses it.
-    pub held: [Option<Held<'a>>; SLOTS],
-    /// For each slot, where in `held` its storage is.
-    pub owner: [usize; SLOTS],
+    /// Each storage, at the first buffer that uses it.
+    pub held: [Option<Held<'a>>; BUFFERS],
+    /// For each buffer, where in `held` its storage is.
+    pub owner: [usize; BUFFERS],
+}
+
+/// How long to wait for a lock.
+#[derive(Clone, Copy)]
+enum Wait {
+    Never,
+    Until(Instant),
+    Forever,
 }
 
 impl<'a> Buffers<'a> {
     /// Locks every storage, and checks that each tensor lies inside its own.
     ///
-    /// This never waits while it holds a lock, so it cannot be part of a deadlock. An order of
-    /// locking would not do: Candle's own ops, such as `slice_set`, lock in argument order.
+    /// While this holds a lock it waits for another only so long, and then lets go of all, so it
+    /// cannot be part of a deadlock. An order of locking alone would not do: Candle's own ops, such
+    /// as `slice_set`, lock in argument order.
     #[inline]
-    pub fn lock(accesses: [Access<'a>; SLOTS]) -> Result<Self> {
+    pub fn lock(accesses: [Access<'a>; BUFFERS]) -> Result<Self> {
         let mut buffers = Self {
-            held: [const { None }; SLOTS],
-            owner: std::array::from_fn(|slot| slot),
+            held: [const { None }; BUFFERS],
+            owner: std::array::from_fn(|buffer| buffer),
         };
         let Self { held, owner } = &mut buffers;
-        let mut tensors: [Option<&Tensor>; SLOTS] = [None; SLOTS];
-        let mut locks = [None; SLOTS];
-        let mut writes = [false; SLOTS];
-        for (slot, access) in accesses.into_iter().enumerate() {
+        let mut tensors: [Option<&Tensor>; BUFFERS] = [None; BUFFERS];
+        // Each distinct lock with its owner, in the first `count` places.
+        let (mut locks, mut count) = ([None; BUFFERS], 0);
+        let mut writes = [false; BUFFERS];
+        for (buffer, access) in accesses.into_iter().enumerate() {
             let (tensor, is_written) = match access {
                 Access::Unused => continue,
                 Access::Read(tensor) => (tensor, false),
                 Access::Write(tensor) => (tensor, true),
                 Access::New(storage) => {
-                    held[slot] = Some(Held::New(storage));
+                    held[buffer] = Some(Held::New(storage));
                     continue;
                 }
             };
-            // In place, the destination is the source, one slot earlier.
-            if slot > 0 && tensors[slot - 1].is_some_and(|last| std::ptr::eq(last, tensor)) {
-                owner[slot] = owner[slot - 1];
+            // In place, the destination is the source, one buffer earlier.
+            if buffer > 0 && tensors[buffer - 1].is_some_and(|last| std::ptr::eq(last, tensor)) {
+                owner[buffer] = owner[buffer - 1];
             } else {
                 // A read guard leads to the lock itself. Candle's `inplace_op1` would also give
                 // write access, but to one storage at a time, and it allocates.
                 let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
-                let is_same = |other: &Option<&_>| other.is_some_and(|l| std::ptr::eq(l, lock));
-                owner[slot] = locks[..slot].iter().position(is_same).unwrap_or(slot);
-                locks[owner[slot]] = Some(lock);
-                tensors[slot] = Some(tensor);
+                let mut known = locks[..count].iter().flatten();
+                match known.find(|(other, _): &&(&_, usize)| std::ptr::eq(*other, lock)) {
+                    Some(&(_, first)) => owner[buffer] = first,
+                    None => {
+                        locks[count] = Some((lock, buffer));
+                        count += 1;
+                    }
+                }
+                tensors[buffer] = Some(tensor);
             }
-            writes[owner[slot]] |= is_written;
+            writes[owner[buffer]] |= is_written;
         }
 
-        let mut contended = 0;
+        let locks = &mut locks[..count];
+        let (mut wait, mut patience) = (Wait::Never, Duration::ZERO);
         'attempt: loop {
-            for slot in (contended..SLOTS).chain(0..contended) {
-                let Some(lock) = locks[slot] else { continue };
-                held[slot] = match (writes[slot], slot == contended) {
-                    (true, true) => Some(Held::Write(lock.write())),
-                    (false, true) => Some(Held::Read(lock.read())),
-                    (true, false) => lock.try_write().map(Held::Write),
-                    (false, false) => lock.try_read().map(Held::Read),
+            for place in 0..count {
+                let Some((lock, buffer)) = locks[place] else {
+                    continue;
                 };
-                if held[slot].is_none() {
-                    for taken in (0..SLOTS).filter(|&slot| locks[slot].is_some()) {
-                        held[taken] = None;
+                held[buffer] = match (wait, writes[buffer]) {
+                    (Wait::Never, true) => lock.try_write().map(Held::Write),
+                    (Wait::Never, false) => lock.try_read().map(Held::Read),
+                    (Wait::Until(end), true) => lock.try_write_until(end).map(Held::Write),
+                    (Wait::Until(end), false) => lock.try_read_until(end).map(Held::Read),
+                    (Wait::Forever, true) => Some(Held::Write(lock.write())),
+                    (Wait::Forever, false) => Some(Held::Read(lock.read())),
+                };
+                if held[buffer].is_none() {
+                    for (_, taken) in locks.iter().flatten() {
+                        held[*taken] = None;
                     }
-                    contended = slot;
+                    match wait {
+                        // With one order, calls of this op do not run into each other.
+                        Wait::Never => locks.sort_unstable_by_key(|lock| {
+                            lock.map(|(lock, _)| std::ptr::from_ref(lock))
+                        }),
+                        _ => locks.rotate_left(place),
+                    }
+                    patience = FIRST_PATIENCE.max(patience * PATIENCE_GROWTH);
+                    wait = Wait::Forever;
                     continue 'attempt;
+                }
+                if !patience.is_zero() {
+                    wait = Wait::Until(Instant::now() + patience);
                 }
             }
             break;
         }
 
-        for (slot, tensor) in tensors.iter().enumerate() {
+        for (buffer, tensor) in tensors.iter().enumerate() {
             if let Some(tensor) = tensor {
-                check_bounds(tensor, buffers.get(slot)?)?;
+                check_storage(tensor, buffers.get(buffer)?)?;
             }
         }
         Ok(buffers)
     }
 
-    pub fn get(&self, slot: usize) -> Result<&Storage> {
-        match &self.held[self.owner[slot]] {
+    #[inline]
+    pub fn get(&self, buffer: usize) -> Result<&Storage> {
+        match &self.held[self.owner[buffer]] {
             Some(held) => Ok(held),
-            None => bail!("rope: buffer {slot} is not in use"),
+            None => bail!("rope: buffer {buffer} is not in use"),
         }
     }
 
+    /// Whether two buffers that are in use are the same memory.
+    #[inline]
     pub fn are_shared(&self, a: usize, b: usize) -> bool {
-        self.owner[a] == self.owner[b]
+        let memory = |buffer: usize| self.held[self.owner[buffer]].as_deref().map(identity);
+        self.owner[a] == self.owner[b] || (cfg!(feature = "metal") && memory(a) == memory(b))
     }
 }
 
-/// Safe Candle code can give a tensor a shape larger than its storage, and kernels trust shapes.
-fn check_bounds(tensor: &Tensor, storage: &Storage) -> Result<()> {
+/// Whether two tensors are views of the same memory.
+pub(super) fn are_shared(a: &Tensor, b: &Tensor) -> bool {
+    let [a, b] = [a, b].map(|tensor| identity(&tensor.storage_and_layout().0));
+    a == b
+}
+
+fn identity(storage: &Storage) -> *const () {
+    // There, `Tensor::copy` makes a second storage, with a lock of its own, of the same buffer.
+    #[cfg(feature = "metal")]
+    if let Storage::Metal(storage) = storage {
+        return std::ptr::from_ref(storage.buffer().as_ref()).cast();
+    }
+    std::ptr::from_ref(storage).cast()
+}
+
+/// Kernels trust a tensor's dtype and shape, and safe Candle code can make either one false.
+fn check_storage(tensor: &Tensor, storage: &Storage) -> Result<()> {
+    if storage.dtype() != tensor.dtype() {
+        bail!(
+            "rope: a {:?} tensor must have storage of that dtype, got {:?}",
+            tensor.dtype(),
+            storage.dtype()
+        )
+    }
     if tensor.dims().contains(&0) {
         return Ok(());
     }
@@ -163,8 +226,12 @@ fn check_bounds(tensor: &Tensor, storage: &Storage) -> Result<()> {
     Ok(())
 }
 
-/// Storage that is not initialised: the caller's kernel writes all of it before it is shown.
-pub(super) fn allocate(dims: &[usize], dtype: DType, device: &Device) -> Result<Storage> {
+/// Storage that is not initialised.
+///
+/// # Safety
+///
+/// Every element must be written before it is read.
+pub(super) unsafe fn allocate(dims: &[usize], dtype: DType, device: &Device) -> Result<Storage> {
     let bytes = dims.iter().try_fold(dtype.size_in_bytes(), |bytes, &dim| {
         bytes.checked_mul(dim.max(1))
     });
@@ -174,7 +241,7 @@ pub(super) fn allocate(dims: &[usize], dtype: DType, device: &Device) -> Result<
     let len: usize = dims.iter().product();
     // GPU allocators may refuse zero bytes.
     let at_least_one = || len.max(1).into();
-    // SAFETY: every bit pattern is a float, and nothing reads the elements before they are written.
+    // SAFETY: the caller's contract.
     unsafe {
         Ok(match device {
             Device::Cpu => Storage::Cpu(cpu::allocate(len, dtype)?),

@@ -2,7 +2,7 @@
 
 use candle_core::{CpuStorage, DType, Result, Storage, bail};
 
-use crate::ops::storage::{Buffers, SLOTS};
+use crate::ops::storage::{BUFFERS, Buffers};
 
 /// Evaluates `$body` on the vector inside a storage of a dtype that the kernels take.
 macro_rules! with_vec {
@@ -13,6 +13,7 @@ macro_rules! with_vec {
             CpuStorage::F16($vec) => $body,
             CpuStorage::F64($vec) => $body,
             CpuStorage::U32($vec) => $body,
+            CpuStorage::I32($vec) => $body,
             CpuStorage::I64($vec) => $body,
             _ => $otherwise,
         }
@@ -23,27 +24,27 @@ pub(in crate::ops) fn len(storage: &CpuStorage) -> usize {
     with_vec!(storage, |vec| vec.len(), 0)
 }
 
-/// The first byte of each slot's storage; null for a slot that is not in use.
+/// The first byte of each buffer's storage; null for a buffer that is not in use.
 #[derive(Clone, Copy)]
-pub(in crate::ops) struct Addresses([*mut u8; SLOTS]);
+pub(in crate::ops) struct Addresses([*mut u8; BUFFERS]);
 
 // SAFETY: an address alone grants nothing. Whoever dereferences one answers for data races.
 unsafe impl Sync for Addresses {}
 
 impl Addresses {
-    pub fn of<T>(&self, slot: usize) -> *mut T {
-        self.0[slot].cast()
+    pub fn of<T>(&self, buffer: usize) -> *mut T {
+        self.0[buffer].cast()
     }
 }
 
 /// The addresses are valid while `buffers` is untouched, and for writing only where it writes.
 pub(in crate::ops) fn addresses(buffers: &mut Buffers) -> Addresses {
     let null = std::ptr::null_mut();
-    let mut addresses = [null; SLOTS];
-    for (slot, held) in buffers.held.iter_mut().enumerate() {
-        addresses[slot] = match held {
-            // An owner comes before the slots that share it.
-            None => addresses[buffers.owner[slot]],
+    let mut addresses = [null; BUFFERS];
+    for (buffer, held) in buffers.held.iter_mut().enumerate() {
+        addresses[buffer] = match held {
+            // An owner comes before the buffers that share it.
+            None => addresses[buffers.owner[buffer]],
             Some(held) => match held.writable() {
                 Some(Storage::Cpu(storage)) => {
                     with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null)

@@ -48,10 +48,17 @@ impl Vector for Neon {
 
     arithmetic!(
         vdupq_n_f32,
+        vaddq_f32,
         vmulq_f32,
         |a, b, addend| vfmaq_f32(addend, a, b),
         |a, b, subtrahend| vfmaq_f32(vnegq_f32(subtrahend), a, b)
     );
+
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        // SAFETY: the trait's contract.
+        unsafe { vpadds_f32(vadd_f32(vget_low_f32(self.0), vget_high_f32(self.0))) }
+    }
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {

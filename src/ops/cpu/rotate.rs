@@ -1,149 +1,248 @@
-//! Cuts q and k into tiles of a few heads and tokens, which threads then share.
+//! Cuts each operand into tiles of a few heads and tokens. Threads share bands of tokens.
 
-use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use candle_core::{DType, Result};
+use candle_core::Result;
 use half::{bf16, f16};
 
-use super::level::{Kernel, Level};
+use super::level::Level;
 use super::memory::{Addresses, addresses};
+use super::norm::WidenWeights;
+use super::scatter::{Spacing, transfer};
+use super::slots::Slots;
 use super::threads::for_ranges;
-use super::tile::Tile;
-use super::vector::{Element, Vector};
-use crate::ops::plan::{Plan, Strides, slot};
+use super::tile::{Heads, MAX_HEADS, Tile};
+use super::vector::{Element, Float};
+use crate::ops::plan::{Format, OperandPlan, Plan, Strides, buffer};
 use crate::ops::storage::Buffers;
 
-const TILE_TOKENS: usize = 8;
+const BAND_TOKENS: usize = 8;
+/// Elements of scratch memory that fit on the stack: a band of the widest heads in use.
+const STACK_WEIGHTS: usize = 512;
+const STACK_TILE: usize = BAND_TOKENS * STACK_WEIGHTS;
 
 pub(in crate::ops) fn rotate(level: Level, plan: &Plan, buffers: &mut Buffers) -> Result<()> {
-    let run = match buffers.get(slot::SRC[0])?.dtype() {
-        DType::BF16 => run::<bf16>,
-        DType::F16 => run::<f16>,
-        DType::F64 => run::<f64>,
-        _ => run::<f32>,
+    let addresses = &addresses(buffers);
+    for (operand, slots) in plan.operands.iter().zip(buffer::SLOTS) {
+        if let Some(pages) = &operand.pages {
+            // SAFETY: the plan was checked against these buffers, which stay locked until we return.
+            unsafe { Slots::new(pages, addresses.of(slots)) }.check(plan)?;
+        }
+    }
+    let run = match plan.format {
+        Format::F32 => run::<f32>,
+        Format::BF16 => run::<bf16>,
+        Format::F16 => run::<f16>,
+        Format::F64 => run::<f64>,
     };
-    // SAFETY: the plan was checked against these buffers, which stay locked until we return.
-    unsafe { run(level, plan, addresses(buffers)) };
+    // SAFETY: as above, and the slots have just been checked.
+    unsafe { run(level, plan, addresses) };
     Ok(())
 }
 
 /// # Safety
 ///
-/// `plan` must lie inside `addresses`, which hold `T`, and have passed `check_overlap`.
-unsafe fn run<T: Element>(level: Level, plan: &Plan, addresses: Addresses) {
-    let bytes = plan.batch * plan.tokens * plan.heads() * plan.head_dim * size_of::<T>();
-    let (tiling, addresses) = (Tiling::new(plan), &addresses);
-    for_ranges(plan.batch * tiling.bands * tiling.groups, bytes, |tiles| {
-        let part = Part {
-            plan,
-            addresses,
-            tiling,
-            tiles,
-        };
-        // SAFETY: the caller's contract; and no two ranges share a tile, hence no written element.
-        unsafe {
-            if plan.block_pairs == 1 {
-                level.run(Walk::<T, true>(part, PhantomData));
-            } else {
-                level.run(Walk::<T, false>(part, PhantomData));
+/// `plan` must lie inside `addresses`, which hold `T`, and have passed `check_overlap` and
+/// [`Slots::check`].
+unsafe fn run<T: Element>(level: Level, plan: &Plan, addresses: &Addresses) {
+    let operands = plan.operands.iter();
+    let bytes = operands
+        .map(|x| plan.batch * plan.tokens * x.heads * x.channels.head_dim)
+        .fold(0, usize::saturating_add)
+        .saturating_mul(size_of::<T>());
+    let bands = plan.batch * plan.tokens.div_ceil(BAND_TOKENS);
+    for_ranges(bands, bytes, |bands| {
+        for (index, operand) in plan.operands.iter().enumerate() {
+            if operand.heads > 0 {
+                let walk = Walk {
+                    level,
+                    plan,
+                    operand,
+                    index,
+                    addresses,
+                };
+                // SAFETY: the caller's contract; and no two ranges share a token, hence no written
+                // element.
+                unsafe { walk.run::<T>(bands.clone()) }
             }
         }
     });
 }
 
-/// A tile is a group of heads in a band of tokens. Groups count fastest, then bands, then the batch.
-#[derive(Clone, Copy)]
-struct Tiling {
-    heads_per_group: usize,
-    /// Of q, and then of k.
-    groups: usize,
-    groups_of_q: usize,
-    bands: usize,
-    /// Whether a token's heads lie far apart, in runs too many for the CPU's own prefetcher.
-    is_scattered: bool,
+/// One thread's work on one operand. Its methods have the contract of [`run`].
+struct Walk<'a> {
+    level: Level,
+    plan: &'a Plan,
+    operand: &'a OperandPlan,
+    index: usize,
+    addresses: &'a Addresses,
 }
 
-impl Tiling {
-    fn new(plan: &Plan) -> Self {
-        let is_head_major = |strides: Strides| plan.tokens > 1 && strides.token < strides.head;
-        let reads = plan.operands.iter().any(|x| is_head_major(x.src));
-        let writes = plan.operands.iter().any(|x| is_head_major(x.dst));
-        // Heads that lie far apart tend to share a set of the cache, which has room for eight.
-        let heads_per_group: usize = match (reads, writes) {
-            (false, false) => 32,
-            (true, true) => 4,
-            _ => 8,
-        };
-        let groups = |i: usize| plan.operands[i].heads.div_ceil(heads_per_group);
-        Self {
-            heads_per_group,
-            groups: groups(0) + groups(1),
-            groups_of_q: groups(0),
-            bands: plan.tokens.div_ceil(TILE_TOKENS),
-            is_scattered: reads || writes,
+impl Walk<'_> {
+    unsafe fn run<T: Element>(&self, bands: Range<usize>) {
+        let head_dim = self.operand.channels.head_dim;
+        // SAFETY: the type's contract, and the scratch memory holds `head_dim` weights.
+        unsafe {
+            let Some(norm) = &self.operand.norm else {
+                return self.with_weights::<T>(bands, std::ptr::null());
+            };
+            with_scratch::<T::Float, STACK_WEIGHTS>(head_dim, |to| {
+                self.level.run(WidenWeights::<T> {
+                    norm,
+                    head_dim,
+                    storage: self.addresses.of(buffer::WEIGHT[self.index]),
+                    to,
+                });
+                self.with_weights::<T>(bands, to);
+            })
         }
     }
-}
 
-/// One thread's share.
-struct Part<'a> {
-    plan: &'a Plan,
-    addresses: &'a Addresses,
-    tiling: Tiling,
-    tiles: Range<usize>,
-}
-
-/// Its contract is that of [`run`].
-struct Walk<'a, T, const INTERLEAVED: bool>(Part<'a>, PhantomData<T>);
-
-impl<T: Element, const INTERLEAVED: bool> Kernel for Walk<'_, T, INTERLEAVED> {
-    #[inline(always)]
-    unsafe fn run<V: Vector<Float = f32>>(self) {
-        let Part {
-            plan,
-            addresses,
-            tiling,
-            tiles,
-        } = self.0;
-        let table = addresses.of::<T::Float>(slot::TABLE).cast_const();
-        for tile in tiles {
-            let (band, group) = (tile / tiling.groups, tile % tiling.groups);
-            let (i, group) = match group.checked_sub(tiling.groups_of_q) {
-                None => (0, group),
-                Some(group) => (1, group),
+    /// Tiles need adjacent channels. Any others are gathered and scattered through scratch memory.
+    unsafe fn with_weights<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
+        let OperandPlan { src, dst, .. } = self.operand;
+        let head_dim = self.operand.channels.head_dim;
+        let pages = self.operand.pages.as_ref();
+        let (run, run_stride) = pages.map_or((head_dim, 0), |pages| (pages.run, pages.run_stride));
+        let (gathers, scatters) = (src.channel != 1, dst.channel != 1 || run != head_dim);
+        if !gathers && !scatters {
+            let heads = self.heads_per_tile();
+            // SAFETY: the type's contract.
+            return unsafe {
+                self.for_tiles::<T>(bands, heads, weights, |tile| tile.run(self.level))
             };
-            let (operand, head) = (plan.operands[i], group * tiling.heads_per_group);
-            let batch = band / tiling.bands;
-            let token = band % tiling.bands * TILE_TOKENS;
-            let offset = |s: Strides| s.offset + batch * s.batch + head * s.head + token * s.token;
-            let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
-            let tile = Tile::<T> {
-                heads: tiling.heads_per_group.min(operand.heads - head),
-                tokens: TILE_TOKENS.min(plan.tokens - token),
-                src: addresses
-                    .of::<T>(slot::SRC[i])
-                    .wrapping_add(offset(operand.src)),
-                dst: addresses
-                    .of::<T>(slot::DST[i])
-                    .wrapping_add(offset(operand.dst)),
-                prefetches: tiling.is_scattered,
-                src_strides: operand.src,
-                dst_strides: operand.dst,
-                cos: table.wrapping_add(plan.cos_offset + row),
-                sin: table.wrapping_add(plan.sin_offset + row),
+        }
+        let adjacent = Spacing {
+            channel: 1,
+            run: head_dim,
+            run_stride: 0,
+        };
+        let spacing = Spacing {
+            channel: dst.channel,
+            run,
+            run_stride,
+        };
+        let tokens = BAND_TOKENS.min(self.plan.tokens);
+        let heads = (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / BAND_TOKENS);
+        with_scratch::<T, STACK_TILE>(heads * tokens * head_dim, |first| {
+            let scratch = Heads {
+                first,
+                head: head_dim,
+                token: heads * head_dim,
             };
-            // SAFETY: each head of the tile is one that the plan describes.
+            // SAFETY: the type's contract. The scratch memory holds a tile, and all of it is
+            // written before it is read: by the gather, or else by a tile that is not in place.
             unsafe {
-                if tile.are_channels_adjacent() {
-                    tile.turn::<T::Lanes<V>, INTERLEAVED>(plan);
-                } else {
-                    tile.turn_strided(plan);
+                self.for_tiles::<T>(bands, heads, weights, |tile| {
+                    if tile.channels.pairs == 0 && weights.is_null() {
+                        return transfer(tile, (tile.src, src.channel), (tile.dst, spacing));
+                    }
+                    let mut staged = *tile;
+                    if gathers {
+                        transfer(tile, (tile.src, src.channel), (scratch, adjacent));
+                        staged.src = scratch;
+                    }
+                    if scatters {
+                        staged.dst = scratch;
+                    }
+                    staged.run(self.level);
+                    if scatters {
+                        transfer(tile, (scratch, 1), (tile.dst, spacing));
+                    }
+                })
+            }
+        })
+    }
+
+    /// Whether a token's heads lie far apart, in runs too many for the CPU's own prefetcher.
+    fn is_head_major(&self, strides: Strides) -> bool {
+        self.plan.tokens > 1 && strides.token < strides.head
+    }
+
+    fn heads_per_tile(&self) -> usize {
+        // Heads that lie far apart tend to share a set of the cache, which has room for eight.
+        match [self.operand.src, self.operand.dst].map(|strides| self.is_head_major(strides)) {
+            [false, false] => MAX_HEADS / BAND_TOKENS,
+            [true, true] => 4,
+            _ => 8,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn for_tiles<T: Element>(
+        &self,
+        bands: Range<usize>,
+        heads_per_tile: usize,
+        weights: *const T::Float,
+        visit: impl Fn(&Tile<T>),
+    ) {
+        let (plan, operand, addresses) = (self.plan, self.operand, self.addresses);
+        let start = |buffer: [usize; 3], strides: Strides, [batch, token]: [usize; 2]| {
+            let offset = strides.offset + batch * strides.batch + token * strides.token;
+            Heads {
+                first: addresses.of::<T>(buffer[self.index]).wrapping_add(offset),
+                head: strides.head,
+                token: strides.token,
+            }
+        };
+        let table = addresses.of::<T::Float>(buffer::TABLE).cast_const();
+        let slots = operand.pages.as_ref().map(|pages| {
+            // SAFETY: the type's contract.
+            unsafe { Slots::new(pages, addresses.of(buffer::SLOTS[self.index])) }
+        });
+        let bands_per_row = plan.tokens.div_ceil(BAND_TOKENS);
+        for band in bands {
+            let (batch, mut token) = (band / bands_per_row, band % bands_per_row * BAND_TOKENS);
+            let end = plan.tokens.min(token + BAND_TOKENS);
+            while token < end {
+                let run = match &slots {
+                    Some(slots) => slots.run(batch, token..end),
+                    None => Some(([batch, token], end - token)),
+                };
+                let Some((place, tokens)) = run else {
+                    token += 1;
+                    continue;
+                };
+                let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
+                let mut tile = Tile {
+                    heads: 0,
+                    tokens,
+                    channels: operand.channels,
+                    src: start(buffer::SRC, operand.src, [batch, token]),
+                    dst: start(buffer::DST, operand.dst, place),
+                    cos: table.wrapping_add(plan.cos_offset + row),
+                    sin: table.wrapping_add(plan.sin_offset + row),
+                    row_stride: plan.table_token_stride,
+                    scales: plan.scales.map(Float::nearest),
+                    weights,
+                    eps: Float::nearest(operand.norm.map_or(0.0, |norm| norm.eps)),
+                    prefetches: self.is_head_major(operand.src) || self.is_head_major(operand.dst),
+                };
+                let mut heads_left = operand.heads;
+                while heads_left > 0 {
+                    tile.heads = heads_per_tile.min(heads_left);
+                    visit(&tile);
+                    tile.src.first = tile.src.at(0, tile.heads);
+                    tile.dst.first = tile.dst.at(0, tile.heads);
+                    heads_left -= tile.heads;
                 }
-                if operand.copies == 1 {
-                    tile.copy_rest::<V>(plan);
-                }
+                token += tokens;
             }
         }
     }
+}
+
+/// Lends `len` elements that are not initialised: from the stack, if there are at most `N`.
+#[inline(never)]
+fn with_scratch<T: Copy, const N: usize>(len: usize, work: impl FnOnce(*mut T)) {
+    #[repr(align(64))]
+    struct Aligned<T>(T);
+
+    let mut stack = Aligned([MaybeUninit::<T>::uninit(); N]);
+    let mut heap = Vec::with_capacity(if len > N { len } else { 0 });
+    work(match len > N {
+        true => heap.as_mut_ptr(),
+        false => stack.0.as_mut_ptr().cast(),
+    })
 }

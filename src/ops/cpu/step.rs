@@ -18,6 +18,9 @@ pub(super) struct Step<T, V, const N: usize, const INTERLEAVED: bool> {
     element: PhantomData<T>,
 }
 
+/// A norm's weights, in the lanes that the data of a step loads into.
+pub(super) type Weights<V, const N: usize> = [[V; 2]; N];
+
 #[derive(PartialEq)]
 enum Form {
     /// `a0 a1 ..` and `b0 b1 ..` are loaded from the two halves.
@@ -69,9 +72,9 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
                 values = V::unzip(values);
             }
             let mut arranged = [values; N];
-            for (slot, value) in arranged.iter_mut().zip(values) {
+            for (place, value) in arranged.iter_mut().zip(values) {
                 let scaled = value.mul(V::splat(scale));
-                *slot = match Self::FORM {
+                *place = match Self::FORM {
                     Form::Neighbours => V::zip([value.mul(V::splat(scale_of_a)), scaled]),
                     _ => [scaled; 2],
                 };
@@ -80,20 +83,57 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
         }
     }
 
+    /// The norm's weights for the channels that [`Self::run`] would read at `from`.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must support `V`, and `from` be valid for those channels.
+    #[inline(always)]
+    pub unsafe fn weights(from: *const T::Float, partner: usize) -> Weights<V, N> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let mut weights = [[V::load(from); 2]; N];
+            for (i, two) in weights.iter_mut().enumerate() {
+                let (first, apart) = match INTERLEAVED {
+                    true => (from.add(2 * i * V::LANES), V::LANES),
+                    false => (from.add(i * V::LANES), partner),
+                };
+                *two = [V::load(first), V::load(first.add(apart))];
+                if Self::FORM == Form::PackedNeighbours {
+                    *two = V::unzip(*two);
+                }
+            }
+            if Self::FORM == Form::PackedHalves {
+                for j in 0..2 {
+                    [weights[0][j], weights[N - 1][j]] =
+                        V::unzip([weights[0][j], weights[N - 1][j]]);
+                }
+            }
+            weights
+        }
+    }
+
     /// Turns the pairs that begin at `src`. Half-split ones have partners `partner` further on.
+    /// With a `norm`, they are first multiplied by its factor and then by its weights.
     ///
     /// # Safety
     ///
     /// Both pointers must be valid for those channels, and be equal or disjoint.
     #[inline(always)]
-    pub unsafe fn run(&self, src: *const T, dst: *mut T, partner: usize) {
+    pub unsafe fn run(
+        &self,
+        src: *const T,
+        dst: *mut T,
+        partner: usize,
+        norm: Option<(V, &Weights<V, N>)>,
+    ) {
         let Self { cos, sin, .. } = self;
         // SAFETY: the caller's contract; and the step exists, so the CPU supports `V`.
         unsafe {
             if Self::FORM == Form::PackedHalves {
                 let (mut a, mut b) = (V::load_packed(src), V::load_packed(src.add(partner)));
                 for i in 0..N {
-                    (a[i], b[i]) = turn(a[i], b[i], cos[i][0], sin[i][0]);
+                    [a[i], b[i]] = turn(normed([a[i], b[i]], norm, i), cos[i][0], sin[i][0]);
                 }
                 V::store_packed(a, dst);
                 return V::store_packed(b, dst.add(partner));
@@ -103,12 +143,13 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
                 let (src, dst, cos, sin) = (src.add(offset), dst.add(offset), cos[i], sin[i]);
                 match Self::FORM {
                     Form::Halves | Form::PackedHalves => {
-                        let (a, b) = turn(V::load(src), V::load(src.add(partner)), cos[0], sin[0]);
+                        let x = normed([V::load(src), V::load(src.add(partner))], norm, i);
+                        let [a, b] = turn(x, cos[0], sin[0]);
                         a.store(dst);
                         b.store(dst.add(partner));
                     }
                     Form::Neighbours => {
-                        let x = [V::load(src), V::load(src.add(V::LANES))];
+                        let x = normed([V::load(src), V::load(src.add(V::LANES))], norm, i);
                         let partners = V::swap_neighbours(x);
                         for j in 0..2 {
                             let turned = x[j].mul_add(cos[j], partners[j].mul(sin[j]));
@@ -116,12 +157,33 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
                         }
                     }
                     Form::PackedNeighbours => {
-                        let [a, b] = V::load_packed(src);
-                        V::store_packed(turn(a, b, cos[0], sin[0]).into(), dst);
+                        let x = normed(V::load_packed(src), norm, i);
+                        V::store_packed(turn(x, cos[0], sin[0]), dst);
                     }
                 }
             }
         }
+    }
+}
+
+/// # Safety
+///
+/// The CPU must support `V`.
+#[inline(always)]
+unsafe fn normed<V: Vector, const N: usize>(
+    [a, b]: [V; 2],
+    norm: Option<(V, &Weights<V, N>)>,
+    i: usize,
+) -> [V; 2] {
+    let Some((factor, weights)) = norm else {
+        return [a, b];
+    };
+    // SAFETY: the caller's contract.
+    unsafe {
+        [
+            a.mul(factor).mul(weights[i][0]),
+            b.mul(factor).mul(weights[i][1]),
+        ]
     }
 }
 
@@ -131,7 +193,7 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
 ///
 /// The CPU must support `V`.
 #[inline(always)]
-pub(super) unsafe fn turn<V: Vector>(a: V, b: V, cos: V, sin: V) -> (V, V) {
+unsafe fn turn<V: Vector>([a, b]: [V; 2], cos: V, sin: V) -> [V; 2] {
     // SAFETY: the caller's contract.
-    unsafe { (a.mul_sub(cos, b.mul(sin)), b.mul_add(cos, a.mul(sin))) }
+    unsafe { [a.mul_sub(cos, b.mul(sin)), b.mul_add(cos, a.mul(sin))] }
 }

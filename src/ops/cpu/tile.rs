@@ -1,28 +1,78 @@
-//! Turns a few heads of a few tokens, with each token's cosines and sines held in registers.
+//! Norms and turns a few heads of a few tokens, with each token's angles held in registers.
 
-use super::step::{Step, turn};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::level::{Kernel, Level};
+use super::norm::{factor, sum_of_squares};
+use super::step::Step;
 use super::vector::{Element, Float, Scalar, Vector};
-use crate::ops::plan::{Plan, Strides};
+use crate::ops::Channels;
 
 const CACHE_LINE: usize = 64;
+/// The most heads that a tile has, over all of its tokens.
+pub(super) const MAX_HEADS: usize = 256;
 
-/// Channel 0 of the first head of the first token, and that token's table row.
+/// Channel 0 of a tile's first head, and the strides from there.
+#[derive(Clone, Copy)]
+pub(super) struct Heads<T> {
+    pub first: *mut T,
+    pub head: usize,
+    pub token: usize,
+}
+
+impl<T> Heads<T> {
+    #[inline(always)]
+    pub fn at(&self, token: usize, head: usize) -> *mut T {
+        self.first
+            .wrapping_add(token * self.token + head * self.head)
+    }
+}
+
+/// A piece of work whose channels are adjacent in memory.
 ///
-/// The unsafe methods need these to be valid for `heads`, `tokens` and the plan's `head_dim` and
-/// `pairs`, and the CPU to support the vector. `src` and `dst` are equal or disjoint.
+/// To run it, the pointers must be valid for `heads`, `tokens` and `channels`, and the tile have at
+/// most [`MAX_HEADS`]. `src` and `dst` are equal or disjoint.
 #[derive(Clone, Copy)]
 pub(super) struct Tile<T: Element> {
     pub heads: usize,
     pub tokens: usize,
-    pub src: *const T,
-    pub dst: *mut T,
-    pub src_strides: Strides,
-    pub dst_strides: Strides,
+    pub channels: Channels,
+    pub src: Heads<T>,
+    pub dst: Heads<T>,
+    /// The first token's row of the table.
     pub cos: *const T::Float,
     pub sin: *const T::Float,
+    pub row_stride: usize,
+    pub scales: [T::Float; 2],
+    /// The norm's weight for each channel, or null.
+    pub weights: *const T::Float,
+    pub eps: T::Float,
     /// Whether to ask for each token's memory while turning the one before.
     pub prefetches: bool,
 }
+
+impl<T: Element> Tile<T> {
+    /// # Safety
+    ///
+    /// The type's contract.
+    #[inline]
+    pub unsafe fn run(&self, level: Level) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match (self.channels.block_pairs == 1, !self.weights.is_null()) {
+                (false, false) => level.run(Variant::<T, false, false>(self)),
+                (false, true) => level.run(Variant::<T, false, true>(self)),
+                (true, false) => level.run(Variant::<T, true, false>(self)),
+                (true, true) => level.run(Variant::<T, true, true>(self)),
+            }
+        }
+    }
+}
+
+/// A tile with its pairing and its norm known to the compiler. All methods have its contract, and
+/// need the CPU to support the vector.
+struct Variant<'a, T: Element, const INTERLEAVED: bool, const NORM: bool>(&'a Tile<T>);
 
 /// The pairs `next..end` that are left of the block that begins at pair `first`.
 struct Block {
@@ -31,35 +81,77 @@ struct Block {
     end: usize,
 }
 
-impl<T: Element> Tile<T> {
+impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
+    for Variant<'_, T, INTERLEAVED, NORM>
+{
     #[inline(always)]
-    pub fn are_channels_adjacent(&self) -> bool {
-        (self.src_strides.channel, self.dst_strides.channel) == (1, 1)
+    unsafe fn run<V: Vector<Float = f32>>(self) {
+        let Channels {
+            head_dim,
+            start,
+            pairs,
+            ..
+        } = self.0.channels;
+        let mut factors = [MaybeUninit::<T::Float>::uninit(); MAX_HEADS];
+        let factors = factors.as_mut_ptr().cast::<T::Float>();
+        // SAFETY: the tile's contract.
+        unsafe {
+            if NORM {
+                self.find_factors::<T::Lanes<V>>(factors);
+            }
+            self.turn::<T::Lanes<V>>(factors);
+            if 2 * pairs < head_dim && (NORM || self.0.src.first != self.0.dst.first) {
+                for channels in [0..start, start + 2 * pairs..head_dim] {
+                    if !channels.is_empty() {
+                        self.pass_through::<T::Lanes<V>>(channels, factors);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTERLEAVED, NORM> {
+    /// Writes the norm's factor for each head of each token.
+    #[inline(always)]
+    unsafe fn find_factors<V: Vector<Float = T::Float>>(&self, factors: *mut T::Float) {
+        let tile = *self.0;
+        let head_dim = tile.channels.head_dim;
+        // SAFETY: the tile's contract.
+        unsafe {
+            for token in 0..tile.tokens {
+                for head in 0..tile.heads {
+                    let sum = sum_of_squares::<T, V>(tile.src.at(token, head), head_dim);
+                    factors.add(token * tile.heads + head).write(sum);
+                }
+            }
+            // A loop of its own, so that the roots and divisions are vectorised.
+            for sum in std::slice::from_raw_parts_mut(factors, tile.tokens * tile.heads) {
+                *sum = factor(*sum, Float::nearest(head_dim as f64), tile.eps);
+            }
+        }
     }
 
-    /// Turns all pairs, where channels are adjacent.
     #[inline(always)]
-    pub unsafe fn turn<V: Vector<Float = T::Float>, const INTERLEAVED: bool>(&self, plan: &Plan) {
-        let length = if INTERLEAVED {
-            plan.pairs
-        } else {
-            plan.block_pairs
-        };
+    unsafe fn turn<V: Vector<Float = T::Float>>(&self, factors: *const T::Float) {
+        let Channels {
+            pairs, block_pairs, ..
+        } = self.0.channels;
         let mut first = 0;
-        while first < plan.pairs {
+        while first < pairs {
             let block = &mut Block {
                 first,
                 next: first,
-                end: first + length,
+                end: first + if INTERLEAVED { pairs } else { block_pairs },
             };
-            // SAFETY: the type's contract; the block lies in `0..plan.pairs`.
+            // SAFETY: the tile's contract; the block lies in `0..pairs`.
             unsafe {
-                self.turn_while_full::<V, 2, 2, INTERLEAVED>(plan, block);
+                self.turn_while_full::<V, 2, 2>(block, factors);
                 if block.next < block.end {
-                    self.turn_while_full::<V, 2, 1, INTERLEAVED>(plan, block);
-                    self.turn_while_full::<V, 1, 1, INTERLEAVED>(plan, block);
-                    self.turn_while_full::<V::Narrower, 1, 1, INTERLEAVED>(plan, block);
-                    self.turn_while_full::<Scalar<_>, 1, 1, INTERLEAVED>(plan, block);
+                    self.turn_while_full::<V, 2, 1>(block, factors);
+                    self.turn_while_full::<V, 1, 1>(block, factors);
+                    self.turn_while_full::<V::Narrower, 1, 1>(block, factors);
+                    self.turn_while_full::<Scalar<_>, 1, 1>(block, factors);
                 }
             }
             first = block.end;
@@ -68,52 +160,63 @@ impl<T: Element> Tile<T> {
 
     /// Advances through `block` by `STEPS` steps of `N` vectors, each time through the whole tile.
     #[inline(always)]
-    unsafe fn turn_while_full<V, const N: usize, const STEPS: usize, const INTERLEAVED: bool>(
+    unsafe fn turn_while_full<V: Vector<Float = T::Float>, const N: usize, const STEPS: usize>(
         &self,
-        plan: &Plan,
         block: &mut Block,
-    ) where
-        V: Vector<Float = T::Float>,
-    {
+        factors: *const T::Float,
+    ) {
         let (pairs, step_pairs) = (STEPS * N * V::LANES, N * V::LANES);
-        // Copies, which the compiler can see that no store changes.
-        let (scales, row_stride) = (T::Float::scales(plan), plan.table_token_stride);
+        // A copy, which the compiler can see that no store changes.
+        let tile = *self.0;
         while block.next + pairs <= block.end {
-            let (channel, step_channels, second_half) = match INTERLEAVED {
-                true => (plan.start + 2 * block.next, 2 * step_pairs, pairs),
+            let (channel, step_channels, partner) = match INTERLEAVED {
+                true => (2 * block.next, 2 * step_pairs, pairs),
                 false => (
-                    plan.start + block.first + block.next,
+                    block.first + block.next,
                     step_pairs,
-                    plan.block_pairs,
+                    tile.channels.block_pairs,
                 ),
             };
-            for token in 0..self.tokens {
-                let (mut src, mut dst) = self.at(token, 0, channel);
-                let row = token * row_stride + block.next;
-                // SAFETY: the type's contract; these are pairs below `block.end`, and their channels.
-                unsafe {
-                    let (cos, sin) = (self.cos.add(row), self.sin.add(row));
+            let channel = tile.channels.start + channel;
+            // SAFETY: the tile's contract; these are pairs below `block.end`, and their channels.
+            unsafe {
+                let mut weights = [[[V::splat(0.0.into()); 2]; N]; STEPS];
+                if NORM {
+                    for (i, weights) in weights.iter_mut().enumerate() {
+                        let first = tile.weights.add(channel + i * step_channels);
+                        *weights = Step::<T, V, N, INTERLEAVED>::weights(first, partner);
+                    }
+                }
+                for token in 0..tile.tokens {
+                    let mut src = tile.src.at(token, 0).add(channel);
+                    let mut dst = tile.dst.at(token, 0).add(channel);
+                    let row = token * tile.row_stride + block.next;
+                    let (cos, sin, scales) = (tile.cos.add(row), tile.sin.add(row), tile.scales);
                     let mut steps = [Step::<T, V, N, INTERLEAVED>::new(cos, sin, scales); STEPS];
                     for (i, step) in steps.iter_mut().enumerate().skip(1) {
                         *step = Step::new(cos.add(i * step_pairs), sin.add(i * step_pairs), scales);
                     }
-                    for _ in 0..self.heads {
-                        if self.prefetches {
-                            prefetch::<V, T>(src, self.src_strides, second_half, pairs);
+                    for head in 0..tile.heads {
+                        if tile.prefetches {
+                            prefetch::<V, T>(src.wrapping_add(tile.src.token), partner, pairs);
                             // Narrow types are short of instructions sooner than of memory.
                             if size_of::<T>() > 2 {
-                                prefetch::<V, T>(dst, self.dst_strides, second_half, pairs);
+                                prefetch::<V, T>(dst.wrapping_add(tile.dst.token), partner, pairs);
                             }
                         }
-                        for (i, step) in steps.iter().enumerate() {
-                            step.run(
-                                src.add(i * step_channels),
-                                dst.add(i * step_channels),
-                                second_half,
-                            );
+                        for i in 0..STEPS {
+                            let norm = match NORM {
+                                true => {
+                                    let factor = factors.add(token * tile.heads + head).read();
+                                    Some((V::splat(factor), &weights[i]))
+                                }
+                                false => None,
+                            };
+                            let offset = i * step_channels;
+                            steps[i].run(src.add(offset), dst.add(offset), partner, norm);
                         }
-                        src = src.wrapping_add(self.src_strides.head);
-                        dst = dst.wrapping_add(self.dst_strides.head);
+                        src = src.wrapping_add(tile.src.head);
+                        dst = dst.wrapping_add(tile.dst.head);
                     }
                 }
             }
@@ -121,73 +224,87 @@ impl<T: Element> Tile<T> {
         }
     }
 
-    /// Turns all pairs, where channels are not adjacent.
+    /// Norms or copies channels that do not turn.
     #[inline(always)]
-    pub unsafe fn turn_strided(&self, plan: &Plan) {
-        let [cos_scale, sin_scale] = T::Float::scales(plan);
-        for (token, pair) in (0..self.tokens).flat_map(|t| (0..plan.pairs).map(move |p| (t, p))) {
-            let channel = plan.start + 2 * pair - pair % plan.block_pairs;
-            let row = token * plan.table_token_stride + pair;
-            // SAFETY: the type's contract; both channels lie in `0..head_dim`.
-            unsafe {
-                let cos = Scalar::load(self.cos.add(row)).mul(Scalar::splat(cos_scale));
-                let sin = Scalar::load(self.sin.add(row)).mul(Scalar::splat(sin_scale));
-                for head in 0..self.heads {
-                    let (src_a, dst_a) = self.at(token, head, channel);
-                    let (src_b, dst_b) = self.at(token, head, channel + plan.block_pairs);
-                    let (a, b) = turn(Scalar::load(src_a), Scalar::load(src_b), cos, sin);
-                    a.store(dst_a);
-                    b.store(dst_b);
-                }
-            }
-        }
-    }
-
-    /// Copies the channels that do not turn.
-    #[inline(always)]
-    pub unsafe fn copy_rest<V: Vector>(&self, plan: &Plan) {
-        for channels in [0..plan.start, plan.start + 2 * plan.pairs..plan.head_dim] {
-            let run = if self.are_channels_adjacent() {
-                channels.len()
-            } else {
-                1
-            };
-            let mut channel = channels.start;
-            while channel < channels.end {
-                for token in 0..self.tokens {
-                    for head in 0..self.heads {
-                        let (src, dst) = self.at(token, head, channel);
-                        if self.prefetches {
-                            prefetch::<V, T>(src, self.src_strides, run / 2, run / 2);
-                            prefetch::<V, T>(dst, self.dst_strides, run / 2, run / 2);
-                        }
-                        // SAFETY: the type's contract; the run lies in `0..head_dim`.
-                        unsafe { dst.copy_from(src, run) };
+    unsafe fn pass_through<V: Vector<Float = T::Float>>(
+        &self,
+        channels: Range<usize>,
+        factors: *const T::Float,
+    ) {
+        let (tile, first, len) = (*self.0, channels.start, channels.len());
+        for token in 0..tile.tokens {
+            for head in 0..tile.heads {
+                // SAFETY: the tile's contract; the channels lie in `0..head_dim`.
+                unsafe {
+                    let src = tile.src.at(token, head).add(first);
+                    let dst = tile.dst.at(token, head).add(first);
+                    if NORM {
+                        let factor = factors.add(token * tile.heads + head).read();
+                        let weights = tile.weights.add(first);
+                        let whole = len - len % V::LANES;
+                        scale::<T, V>(src, dst, 0..whole, factor, weights);
+                        scale::<T, Scalar<_>>(src, dst, whole..len, factor, weights);
+                    } else {
+                        let ahead = tile.prefetches.then_some([tile.src.token, tile.dst.token]);
+                        copy::<T, V>(src, dst, len, ahead);
                     }
                 }
-                channel += run;
             }
         }
-    }
-
-    #[inline(always)]
-    fn at(&self, token: usize, head: usize, channel: usize) -> (*const T, *mut T) {
-        let offset = |s: Strides| token * s.token + head * s.head + channel * s.channel;
-        (
-            self.src.wrapping_add(offset(self.src_strides)),
-            self.dst.wrapping_add(offset(self.dst_strides)),
-        )
     }
 }
 
-/// Asks for the next token's two runs of `len` channels, which lie `second_half` apart.
+/// # Safety
+///
+/// The CPU must support `V`, and the pointers be valid for `channels`, which fill whole vectors.
 #[inline(always)]
-fn prefetch<V: Vector, T>(first: *const T, strides: Strides, second_half: usize, len: usize) {
+unsafe fn scale<T: Element, V: Vector<Float = T::Float>>(
+    src: *const T,
+    dst: *mut T,
+    channels: Range<usize>,
+    factor: T::Float,
+    weights: *const T::Float,
+) {
+    for c in channels.step_by(V::LANES) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let normed = V::load(src.add(c)).mul(V::splat(factor));
+            normed.mul(V::load(weights.add(c))).store(dst.add(c));
+        }
+    }
+}
+
+/// Copies a run too short to be worth a call of `memcpy`, and asks for those that lie `ahead`.
+///
+/// # Safety
+///
+/// Both pointers must be valid for `len` elements.
+#[inline(always)]
+unsafe fn copy<T, V: Vector>(src: *const T, dst: *mut T, len: usize, ahead: Option<[usize; 2]>) {
+    type Line = [u8; CACHE_LINE];
+    let line = CACHE_LINE / size_of::<T>();
+    // SAFETY: the caller's contract.
+    unsafe {
+        if len < line {
+            return dst.copy_from(src, len);
+        }
+        // The last line may overlap the one before.
+        for at in (0..len).step_by(line).map(|at| at.min(len - line)) {
+            if let Some([src_step, dst_step]) = ahead {
+                V::prefetch(src.wrapping_add(at + src_step).cast());
+                V::prefetch(dst.wrapping_add(at + dst_step).cast());
+            }
+            (dst.add(at).cast::<Line>()).write(src.add(at).cast::<Line>().read());
+        }
+    }
+}
+
+/// Asks for two runs of `len` channels, which lie `apart`.
+#[inline(always)]
+fn prefetch<V: Vector, T>(first: *const T, apart: usize, len: usize) {
     for line in 0..len * size_of::<T>() / CACHE_LINE {
-        let ahead = first
-            .wrapping_add(strides.token)
-            .wrapping_byte_add(line * CACHE_LINE);
+        let ahead = first.wrapping_byte_add(line * CACHE_LINE);
         V::prefetch(ahead.cast());
-        V::prefetch(ahead.wrapping_add(second_half).cast());
+        V::prefetch(ahead.wrapping_add(apart).cast());
     }
 }

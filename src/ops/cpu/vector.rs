@@ -1,22 +1,28 @@
 //! The few vector operations that a rotation needs, and their definition on plain arrays.
 
-use std::ops::{Mul, Neg};
+use std::ops::{Add, Div, Mul, Neg};
 
 use candle_core::DType;
 use half::{bf16, f16};
 
-use crate::ops::plan::Plan;
-
 /// A type that arithmetic is done in.
 pub(super) trait Float:
-    Element<Float = Self> + Mul<Output = Self> + Neg<Output = Self>
+    Element<Float = Self>
+    + From<f32>
+    + Add<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
 {
+    fn nearest(value: f64) -> Self;
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    fn scales(plan: &Plan) -> [Self; 2];
+    fn sqrt(self) -> Self;
+    /// The same value, but that a NaN loses its payload.
+    fn without_payload(self) -> Self;
 }
 
 /// A type that tensors are stored in.
-pub(super) trait Element: Copy {
+pub(super) trait Element: Copy + Sync {
     const DTYPE: DType;
     type Float: Float;
     /// The vector for this type on a CPU whose f32 vector is `V`.
@@ -53,23 +59,35 @@ element!(f16, F16, f32, V, f16::from_f32);
 element!(f64, F64, f64, Array<f64, 4>, f64::from);
 
 macro_rules! float {
-    ($type:ty, $scales:ident) => {
+    ($type:ty) => {
         impl Float for $type {
+            #[inline(always)]
+            fn nearest(value: f64) -> Self {
+                value as Self
+            }
+
             #[inline(always)]
             fn mul_add(self, factor: Self, addend: Self) -> Self {
                 <$type>::mul_add(self, factor, addend)
             }
 
             #[inline(always)]
-            fn scales(plan: &Plan) -> [Self; 2] {
-                plan.$scales
+            fn sqrt(self) -> Self {
+                <$type>::sqrt(self)
+            }
+
+            #[inline(always)]
+            fn without_payload(self) -> Self {
+                // On the bits, since the compiler may take any NaN for any other.
+                let is_nan = self.abs().to_bits() > Self::INFINITY.to_bits();
+                Self::from_bits(if is_nan { Self::NAN } else { self }.to_bits())
             }
         }
     };
 }
 
-float!(f32, scale_f32);
-float!(f64, scale_f64);
+float!(f32);
+float!(f64);
 
 /// `LANES` floats. Every implementation gives the bits that [`Scalar`] gives, NaN payloads aside.
 ///
@@ -84,11 +102,14 @@ pub(super) trait Vector: Copy {
     const LANES: usize;
 
     unsafe fn splat(value: Self::Float) -> Self;
+    unsafe fn add(self, addend: Self) -> Self;
     unsafe fn mul(self, factor: Self) -> Self;
     /// `self * factor + addend`, rounded once.
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// `self * factor - subtrahend`, rounded once.
     unsafe fn mul_sub(self, factor: Self, subtrahend: Self) -> Self;
+    /// Adds the upper half of the lanes to the lower half, until one lane is left.
+    unsafe fn sum(self) -> Self::Float;
 
     unsafe fn load<T: Element<Float = Self::Float>>(from: *const T) -> Self;
     unsafe fn store<T: Element<Float = Self::Float>>(self, to: *mut T);
@@ -141,6 +162,21 @@ impl<F: Float, const N: usize> Vector for Array<F, N> {
     #[inline(always)]
     unsafe fn splat(value: F) -> Self {
         Self([value; N])
+    }
+
+    #[inline(always)]
+    unsafe fn add(self, addend: Self) -> Self {
+        self.with(|i| self.0[i] + addend.0[i])
+    }
+
+    #[inline(always)]
+    unsafe fn sum(mut self) -> F {
+        for half in (0..N.ilog2()).rev().map(|log| 1 << log) {
+            for i in 0..half {
+                self.0[i] = self.0[i] + self.0[i + half];
+            }
+        }
+        self.0[0]
     }
 
     #[inline(always)]
@@ -208,11 +244,17 @@ impl<F: Float, const N: usize> Vector for Array<F, N> {
 /// Implements the arithmetic of [`Vector`] for a wrapper of a register type.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! arithmetic {
-    ($splat:expr, $mul:expr, $mul_add:expr, $mul_sub:expr) => {
+    ($splat:expr, $add:expr, $mul:expr, $mul_add:expr, $mul_sub:expr) => {
         #[inline(always)]
-        unsafe fn splat(value: f32) -> Self {
+        unsafe fn splat(value: Self::Float) -> Self {
             // SAFETY: the trait's contract.
             Self(unsafe { $splat(value) })
+        }
+
+        #[inline(always)]
+        unsafe fn add(self, addend: Self) -> Self {
+            // SAFETY: the trait's contract.
+            Self(unsafe { $add(self.0, addend.0) })
         }
 
         #[inline(always)]

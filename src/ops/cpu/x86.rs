@@ -1,8 +1,8 @@
 //! AVX2 and AVX-512 vectors.
 //!
 //! A bf16 is the upper half of an f32, so a 32-bit lane holds two that come apart with no shuffle.
-//! Rounding to bf16 has no case for NaN: tables are finite, so a NaN here comes from a bf16 input
-//! or from the CPU, and has no low bits that could carry.
+//! Rounding to bf16 has no case for NaN: tables are finite and a norm's weights lose their payloads,
+//! so a NaN here comes from a bf16 input or from the CPU, and has no low bits that could carry.
 
 use std::arch::x86_64::*;
 
@@ -67,10 +67,24 @@ impl Vector for Avx2 {
 
     arithmetic!(
         _mm256_set1_ps,
+        _mm256_add_ps,
         _mm256_mul_ps,
         _mm256_fmadd_ps,
         _mm256_fmsub_ps
     );
+
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        // SAFETY: the trait's contract.
+        unsafe {
+            let four = _mm_add_ps(
+                _mm256_castps256_ps128(self.0),
+                _mm256_extractf128_ps::<1>(self.0),
+            );
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
@@ -222,10 +236,20 @@ impl Vector for Avx512 {
 
     arithmetic!(
         _mm512_set1_ps,
+        _mm512_add_ps,
         _mm512_mul_ps,
         _mm512_fmadd_ps,
         _mm512_fmsub_ps
     );
+
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        // SAFETY: the trait's contract.
+        unsafe {
+            let upper = Avx2(_mm512_extractf32x8_ps::<1>(self.0));
+            Avx2(_mm512_castps512_ps256(self.0)).add(upper).sum()
+        }
+    }
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {

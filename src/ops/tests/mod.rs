@@ -1,11 +1,11 @@
 //! One set of test bodies, run on every back end that this build and machine have.
 
 mod back_ends;
-mod kernel_source;
 mod overlap;
-mod planner;
 mod rotate;
-mod rows;
+mod run;
+mod samples;
+mod table;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use proptest::prelude::*;
 
 use super::cases;
-use crate::ops::overlap::{Overlap, View};
+use crate::ops::overlap::{Overlap, RANK, View};
 
 fn view() -> impl Strategy<Value = View> {
-    let dims = prop::array::uniform4(prop_oneof![1 => Just(0), 30 => 1..4usize]);
-    let strides = prop::array::uniform4(prop_oneof![0..6usize, 0..80usize]);
+    let dims = prop::array::uniform5(prop_oneof![1 => Just(0), 30 => 1..4usize]);
+    let strides = prop::array::uniform5(prop_oneof![0..6usize, 0..200usize]);
     (0..40usize, dims, strides).prop_map(|(offset, dims, strides)| View {
         offset,
         dims,
@@ -18,7 +18,7 @@ fn view() -> impl Strategy<Value = View> {
 }
 
 fn elements(view: &View) -> Vec<usize> {
-    (0..4).fold(vec![view.offset], |so_far, d| {
+    (0..RANK).fold(vec![view.offset], |so_far, d| {
         let along = |start: usize| (0..view.dims[d]).map(move |i| start + i * view.strides[d]);
         so_far.into_iter().flat_map(along).collect()
     })
@@ -46,8 +46,8 @@ fn decides_packed_qkv_of_any_size() {
     let (tokens, width) = (1 << 20, 48 * 128);
     let heads = |first: usize, count| View {
         offset: first * 128,
-        dims: [64, count, tokens, 128],
-        strides: [tokens * width, 128, width, 1],
+        dims: [64, count, tokens, 1, 128],
+        strides: [tokens * width, 128, width, 0, 1],
     };
     assert_eq!(heads(0, 32).overlaps_itself(), Overlap::No);
     assert_eq!(heads(0, 32).overlaps(&heads(32, 8)), Overlap::No);

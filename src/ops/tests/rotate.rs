@@ -6,18 +6,9 @@ use proptest::sample::select;
 
 use super::back_ends::{ALL, BackEnd};
 use super::cases;
+use super::samples::{DTYPES, Memory, Placed, bits, channels, memory, noise, values};
 use crate::HeadLayout;
 use crate::ops::{Channels, Job, Turn, Window, reference, table_dtype};
-
-const DTYPES: [DType; 4] = [DType::F32, DType::BF16, DType::F16, DType::F64];
-
-/// How `[batch, heads, tokens, head_dim]` lies in a larger buffer.
-#[derive(Clone, Debug)]
-struct Memory {
-    /// The dimensions from the outermost to the innermost.
-    order: Vec<usize>,
-    margins: [usize; 4],
-}
 
 #[derive(Clone, Debug)]
 struct Case {
@@ -29,42 +20,6 @@ struct Case {
     table_batch: usize,
     /// Of q, k and k's destination.
     memory: [Memory; 3],
-}
-
-fn memory() -> impl Strategy<Value = Memory> {
-    let order = prop_oneof![
-        2 => Just(vec![0, 1, 2, 3]),
-        2 => Just(vec![0, 2, 1, 3]),
-        1 => Just(vec![0, 1, 2, 3]).prop_shuffle(),
-    ];
-    let margins = (
-        0..2usize,
-        0..2usize,
-        0..3usize,
-        select(&[0, 0, 0, 0, 8, 1][..]),
-    );
-    (order, margins).prop_map(|(order, margins)| Memory {
-        order,
-        margins: margins.into(),
-    })
-}
-
-fn channels() -> impl Strategy<Value = Channels> {
-    let run = prop_oneof![1..44usize, select(&[8, 16, 24, 32, 40, 64][..])];
-    let spare = || select(&[0, 0, 0, 0, 8, 16, 3][..]);
-    (run, 0..5usize, spare(), spare()).prop_map(|(run, pairing, start, after)| {
-        let (pairs, block_pairs) = match pairing {
-            0 | 1 => (run, 1),
-            2 | 3 => (run, run),
-            _ => (2 * run, run),
-        };
-        Channels {
-            head_dim: start + 2 * pairs + after,
-            start,
-            pairs,
-            block_pairs,
-        }
-    })
 }
 
 prop_compose! {
@@ -87,57 +42,18 @@ prop_compose! {
     }
 }
 
-/// Values in `-1..1` with no pattern that a wrong index could hide in.
-fn noise(dims: &[usize], dtype: DType, seed: u64) -> Result<Tensor> {
-    let value = |i: usize| {
-        let mixed = (i as u64 + (seed << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mixed ^ (mixed >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9) as i64 as f64 / 2f64.powi(63)
-    };
-    let values = (0..dims.iter().product()).map(value).collect();
-    Tensor::from_vec(values, dims, &Device::Cpu)?.to_dtype(dtype)
-}
-
-fn values(tensor: &Tensor) -> Result<Vec<f64>> {
-    tensor
-        .to_device(&Device::Cpu)?
-        .flatten_all()?
-        .to_dtype(DType::F64)?
-        .to_vec1()
-}
-
-fn bits(tensor: &Tensor) -> Result<Vec<u64>> {
-    Ok(values(tensor)?.into_iter().map(f64::to_bits).collect())
-}
-
-/// A view, with the whole buffer that it lies in.
-struct Operand {
-    buffer: Tensor,
-    view: Tensor,
-}
-
 impl Case {
-    fn operand(&self, index: usize, device: &Device) -> Result<Operand> {
-        let Memory { order, margins } = &self.memory[index];
+    fn operand(&self, index: usize, device: &Device) -> Result<Placed> {
         let dims = [
             self.batch,
             self.heads[index.min(1)],
             self.tokens,
             self.turn.channels.head_dim,
         ];
-        let padded: Vec<_> = order.iter().map(|&d| dims[d] + margins[d]).collect();
-        let buffer = noise(&padded, self.dtype, index as u64)?.to_device(device)?;
-        let view = self.view(index, &buffer)?;
-        Ok(Operand { buffer, view })
-    }
-
-    fn view(&self, index: usize, buffer: &Tensor) -> Result<Tensor> {
-        let Memory { order, margins } = &self.memory[index];
-        let place = |d: usize| order.iter().position(|&o| o == d).unwrap();
-        let mut view = buffer.permute([0, 1, 2, 3].map(place).as_slice())?;
-        for (d, &margin) in margins.iter().enumerate() {
-            view = view.narrow(d, margin, view.dim(d)? - margin)?;
-        }
-        self.swap_layout(&view)
+        let Placed { buffer, view } =
+            self.memory[index].place(&dims, self.dtype, index as u64, device)?;
+        let view = self.swap_layout(&view)?;
+        Ok(Placed { buffer, view })
     }
 
     /// Between the case's layout and heads first, in either direction.
@@ -194,7 +110,7 @@ impl Case {
     }
 
     /// Checks that a buffer holds `wanted` in its view, and what it began with everywhere else.
-    fn check_written(&self, index: usize, written: &Operand, wanted: &Tensor) -> Result<()> {
+    fn check_written(&self, index: usize, written: &Placed, wanted: &Tensor) -> Result<()> {
         let mut expected = bits(&self.operand(index, &Device::Cpu)?.buffer)?;
         for (at, value) in written.view.strided_index().zip(bits(wanted)?) {
             expected[at] = value;
@@ -213,9 +129,8 @@ impl Case {
             let (turn, table) = (&self.turn, self.table()?.to_device(device)?);
             let [q, k, slot] = [0, 1, 2].map(|index| self.operand(index, device).unwrap());
             let job = |src, dst| Job {
-                name: "x",
-                src,
                 dst,
+                ..Job::rotated("x", src)
             };
 
             let [new_q, new_k] =
@@ -273,9 +188,9 @@ fn model_case(
     block_pairs: usize,
     tokens: usize,
 ) -> Case {
-    let memory = |order: [usize; 4], margins| Memory {
+    let memory = |order: [usize; 4], margins: [usize; 4]| Memory {
         order: order.to_vec(),
-        margins,
+        margins: margins.to_vec(),
     };
     let projected = memory([0, 2, 1, 3], [0; 4]);
     Case {
@@ -371,15 +286,7 @@ fn sixteen_bit_results_round_to_nearest_even() -> Result<()> {
                 x.to_device(back_end.device())?,
                 table.to_device(back_end.device())?,
             );
-            let [got] = back_end.rotate(
-                &turn,
-                &table,
-                [Job {
-                    name: "x",
-                    src: &x,
-                    dst: None,
-                }],
-            )?;
+            let [got] = back_end.rotate(&turn, &table, [Job::rotated("x", &x)])?;
             for (got, wanted) in values(&got)?.into_iter().zip(&wanted) {
                 let same = got == *wanted || (got.is_nan() && wanted.is_nan());
                 assert!(

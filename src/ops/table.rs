@@ -8,10 +8,10 @@ use std::f64::consts::TAU;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 /// Where each buffer stands in [`Buffers`](super::storage::Buffers) and in a kernel's arguments.
-pub(super) mod slot {
+pub(super) mod buffer {
     pub const TABLE: usize = 0;
     pub const IDS: usize = 1;
-    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    #[cfg(any(feature = "cuda", feature = "metal"))]
     pub const COUNT: usize = 2;
 }
 
@@ -54,11 +54,24 @@ pub(crate) enum Ids {
     Range { start: i64, tokens: usize },
     /// `offsets[b] + t` on every axis, for i64 `offsets` of shape `[batch]`.
     Offsets { offsets: Tensor, tokens: usize },
-    /// `[tokens]`, `[batch, tokens]` or `[axes, batch, tokens]`, in u32, i64 or f32.
+    /// `[tokens]`, `[batch, tokens]` or `[axes, batch, tokens]`, in u32, i32, i64 or f32.
     Tensor(Tensor),
 }
 
 impl Ids {
+    /// The number of rows, and of tokens in each, unless the ids have no valid shape.
+    pub fn counts(&self) -> Option<[usize; 2]> {
+        match self {
+            Self::Range { tokens, .. } => Some([1, *tokens]),
+            Self::Offsets { offsets, tokens } => Some([offsets.elem_count(), *tokens]),
+            Self::Tensor(ids) => match *ids.dims() {
+                [tokens] => Some([1, tokens]),
+                [batch, tokens] | [_, batch, tokens] => Some([batch, tokens]),
+                _ => None,
+            },
+        }
+    }
+
     pub(super) fn tensor(&self) -> Option<&Tensor> {
         match self {
             Self::Range { .. } => None,
@@ -75,6 +88,7 @@ pub(super) enum IdKind {
     U32 = 1,
     I64 = 2,
     F32 = 3,
+    I32 = 4,
 }
 
 /// A checked table. `kernels/rope.h` declares the same struct.
@@ -82,7 +96,7 @@ pub(super) enum IdKind {
 /// A token's position is its id, if there are ids, plus `start + step * token`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub(super) struct RowsPlan {
+pub(super) struct TablePlan {
     pub batch: usize,
     pub tokens: usize,
     pub pairs: usize,
@@ -95,7 +109,7 @@ pub(super) struct RowsPlan {
     pub token_stride: usize,
 }
 
-impl RowsPlan {
+impl TablePlan {
     pub fn new(angles: &Angles, ids: &Ids, device: &Device) -> Result<Self> {
         let (start, step, [axes, batch, tokens], strides) = match ids {
             Ids::Range { start, tokens } => (*start, 1, [1, 1, *tokens], [0; 3]),
@@ -124,7 +138,8 @@ impl RowsPlan {
             )
         }
         let tensor = ids.tensor();
-        if let Some(ids) = tensor.filter(|ids| !ids.device().same_device(device)) {
+        let is_read = batch > 0 && tokens > 0;
+        if let Some(ids) = tensor.filter(|ids| is_read && !ids.device().same_device(device)) {
             bail!(
                 "rope: position ids must be on the CPU or on the embedding's device, {device:?}, \
                  got {:?}",
@@ -140,9 +155,12 @@ impl RowsPlan {
             id_kind: match tensor.map(Tensor::dtype) {
                 None => IdKind::Absent,
                 Some(DType::U32) => IdKind::U32,
+                Some(DType::I32) => IdKind::I32,
                 Some(DType::I64) => IdKind::I64,
                 Some(DType::F32) => IdKind::F32,
-                Some(other) => bail!("rope: position ids must be u32, i64 or f32, got {other:?}"),
+                Some(other) => {
+                    bail!("rope: position ids must be i32, u32, i64 or f32, got {other:?}")
+                }
             },
             id_offset: tensor.map_or(0, |ids| ids.layout().start_offset()),
             axis_stride: if axes == 1 { 0 } else { strides[0] },

@@ -1,14 +1,16 @@
 //! Owns the cos/sin cache, and turns positions into a [`Rotation`].
 
-use std::sync::{Arc, Mutex, PoisonError};
+mod shared;
+
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::frequencies::Spec;
-use crate::ops::{self, Angles, Channels, Ids, Turn, Window};
-use crate::place::Distance;
-use crate::rotation::channels;
+use crate::ops::{self, Angles, Ids, Turn, Window};
+use crate::positions::forms::Distance;
+use crate::rotation::{Source, channels};
 use crate::{Delta, Frequencies, HeadLayout, Pairing, Positions, RopeConfig, Rotation};
+use shared::{ByLength, Shared, rows_within};
 
 /// The most that a cache takes. Rows past it are made when they are asked for.
 pub(crate) const CACHE_BYTES: usize = 16 << 20;
@@ -38,30 +40,6 @@ pub struct RotaryEmbedding {
     layout: HeadLayout,
 }
 
-#[derive(Debug)]
-struct Shared {
-    channels: Channels,
-    sign: f64,
-    frequencies: Frequencies,
-    angles: Arc<Angles>,
-    /// `[2, 1, rows, pairs]`, of which `cos` and `sin` are views.
-    cache: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    by_length: Option<ByLength>,
-}
-
-/// What `dynamic` and `longrope` need past the lengths that the cache is right for.
-#[derive(Debug)]
-struct ByLength {
-    spec: Spec,
-    /// In bytes, for the cache of a pinned length.
-    budget: usize,
-    /// The last regime with its angles and attention factor, since every layer asks for the same.
-    /// It saves time and changes no result.
-    memo: Mutex<Option<(usize, Arc<Angles>, f64)>>,
-}
-
 impl RotaryEmbedding {
     /// The embedding that `config` describes.
     ///
@@ -85,12 +63,10 @@ impl RotaryEmbedding {
             rows.min(rows_within(budget, pairs)),
             device,
         )?;
-        shared.by_length = spec.depends_on_length().then(|| ByLength {
-            spec: spec.clone(),
-            budget,
-            memo: Mutex::new(None),
-        });
-        Ok(shared.into_embedding())
+        shared.by_length = spec
+            .depends_on_length()
+            .then(|| ByLength::new(spec, budget, false));
+        Ok(Self::sharing(shared))
     }
 
     /// An embedding from your own frequencies and axes, for a scheme that this crate lacks.
@@ -114,7 +90,7 @@ impl RotaryEmbedding {
         let (pairs, axes) = (frequencies.inv_freq().len(), frequencies.axis_count());
         let channels = channels(head_dim, 0, pairs, pairing, axes)?;
         let rows = DEFAULT_CACHE_ROWS.min(rows_within(CACHE_BYTES, pairs));
-        Ok(Shared::new(channels, 1.0, frequencies, rows, device)?.into_embedding())
+        Shared::new(channels, 1.0, frequencies, rows, device).map(Self::sharing)
     }
 
     /// The same embedding, for tensors whose dimensions come in this order.
@@ -128,6 +104,7 @@ impl RotaryEmbedding {
     ///
     /// Under `dynamic` and `longrope`, this keeps cached keys valid and the requests of a batch
     /// independent, at the price of scaling short sequences too. Other types are unchanged.
+    /// Pinning again replaces the length.
     pub fn pinned(&self, seq_len: usize) -> Result<Self> {
         if seq_len == 0 {
             bail!("rope: the length to pin must be at least 1, got 0")
@@ -141,14 +118,15 @@ impl RotaryEmbedding {
         let Some(ByLength { spec, budget, .. }) = by_length else {
             return Ok(self.clone());
         };
-        let shared = Shared::new(
+        let mut shared = Shared::new(
             *channels,
             *sign,
             spec.frequencies(seq_len),
             seq_len.min(rows_within(*budget, channels.pairs)),
             self.device(),
         )?;
-        Ok(shared.into_embedding().with_layout(self.layout))
+        shared.by_length = Some(ByLength::new(spec, *budget, true));
+        Ok(Self::sharing(shared).with_layout(self.layout))
     }
 
     /// Rotates q and k into new tensors: [`at`](Self::at), then [`Rotation::apply`].
@@ -161,7 +139,13 @@ impl RotaryEmbedding {
         positions: impl Into<Positions<'a>>,
     ) -> Result<(Tensor, Tensor)> {
         let tokens = ops::token_count("q", q, self.layout)?;
-        self.at(positions.into().counting(tokens)?)?.apply(q, k)
+        let positions = positions.into().counting(tokens)?;
+        let ids = self.check(&positions)?;
+        // Before the rows are made, which for a wrong count could take gigabytes.
+        if let Some(counts) = ids.counts() {
+            ops::check_positions("q", q, self.layout, counts)?;
+        }
+        self.rotation(&positions, ids)?.apply(q, k)
     }
 
     /// The rotation of tokens at these [`Positions`], to apply in every layer of a forward pass.
@@ -169,29 +153,8 @@ impl RotaryEmbedding {
     /// A range inside the cache costs nothing. Anything else is one small kernel, which reads the
     /// ids now. Only f64 inputs read them again, on first use, so keep them unchanged until then.
     pub fn at<'a>(&self, positions: impl Into<Positions<'a>>) -> Result<Rotation> {
-        let (shared, positions) = (&*self.shared, positions.into());
-        let ids = self.check(&positions)?;
-        if let Some(by_length) = &shared.by_length
-            && let Some((angles, factor)) = by_length.beyond_cache(positions.seq_len()?)
-        {
-            return self.compute(angles, ids, factor);
-        }
-        let (angles, factor) = (shared.angles.clone(), self.attention_factor());
-        match ids {
-            Ids::Range { start, tokens } if start as usize + tokens <= shared.cos.dims()[0] => {
-                let window = Window::Tokens {
-                    first: start as usize,
-                    count: tokens,
-                };
-                let turn = self.turn(window, factor);
-                Ok(Rotation::new(
-                    turn,
-                    shared.cache.clone(),
-                    Some((angles, ids)),
-                ))
-            }
-            _ => self.compute(angles, ids, factor),
-        }
+        let positions = positions.into();
+        self.rotation(&positions, self.check(&positions)?)
     }
 
     /// The rotation that moves keys, already rotated, by `delta` positions.
@@ -213,7 +176,7 @@ impl RotaryEmbedding {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn shift<'a>(&self, delta: impl Into<Delta<'a>>) -> Result<Rotation> {
-        if self.shared.by_length.is_some() {
+        if self.shared.unpinned().is_some() {
             bail!(
                 "rope: `shift` needs fixed frequencies, but under rope_type dynamic or longrope \
                  they depend on the sequence length; use an embedding from `pinned`"
@@ -224,12 +187,7 @@ impl RotaryEmbedding {
             Distance::PerToken(deltas) => self.compute(angles, self.check(&deltas.into())?, 1.0),
             Distance::Uniform(start) => {
                 let ids = Ids::Range { start, tokens: 1 };
-                let table = ops::rows(&angles, &ids, DType::F32, self.device())?;
-                Ok(Rotation::new(
-                    self.turn(Window::Broadcast, 1.0),
-                    table,
-                    Some((angles, ids)),
-                ))
+                self.compute(angles, ids, 1.0).map(Rotation::broadcast)
             }
         }
     }
@@ -237,11 +195,7 @@ impl RotaryEmbedding {
     /// Whether sequences of these two lengths rotate differently, so that keys cached at one are
     /// stale at the other. Only `dynamic` and `longrope` ever do, and not when pinned.
     pub fn frequencies_differ(&self, seq_len: usize, other_seq_len: usize) -> bool {
-        let spec = self
-            .shared
-            .by_length
-            .as_ref()
-            .map(|by_length| &by_length.spec);
+        let spec = self.shared.unpinned().map(|by_length| &by_length.spec);
         spec.is_some_and(|spec| spec.regime(seq_len) != spec.regime(other_seq_len))
     }
 
@@ -259,6 +213,8 @@ impl RotaryEmbedding {
 
     /// The cached `cos(position * frequency)`, as f32 `[positions, pairs]`, without the attention
     /// factor. Axial RoPE has no use for a cache, and holds position 0 alone.
+    ///
+    /// This is a view of the cache that rotations read, so nothing may write into it.
     pub fn cos(&self) -> &Tensor {
         &self.shared.cos
     }
@@ -279,6 +235,13 @@ impl RotaryEmbedding {
         self.shared.cache.device()
     }
 
+    fn sharing(shared: Shared) -> Self {
+        Self {
+            shared: Arc::new(shared),
+            layout: HeadLayout::default(),
+        }
+    }
+
     fn check(&self, positions: &Positions) -> Result<Ids> {
         let (got, wanted) = (positions.axes(), self.frequencies().axis_count());
         if got != wanted && !(got == 1 && self.frequencies().accepts_one_axis()) {
@@ -290,16 +253,47 @@ impl RotaryEmbedding {
         positions.to_ids(self.device())
     }
 
+    fn rotation(&self, positions: &Positions, ids: Ids) -> Result<Rotation> {
+        let shared = &*self.shared;
+        if let Some(by_length) = shared.unpinned()
+            && let Some((angles, factor)) = by_length.beyond_cache(positions.seq_len()?)
+        {
+            return self.compute(angles, ids, factor);
+        }
+        let (angles, factor) = (shared.angles.clone(), self.attention_factor());
+        match ids {
+            Ids::Range { start, tokens } if start as usize + tokens <= shared.cos.dims()[0] => {
+                let window = Window::Tokens {
+                    first: start as usize,
+                    count: tokens,
+                };
+                let source = Source {
+                    angles,
+                    ids,
+                    other_cache: None,
+                };
+                let turn = self.turn(window, factor);
+                Ok(Rotation::new(turn, shared.cache.clone(), Some(source)))
+            }
+            _ => self.compute(angles, ids, factor),
+        }
+    }
+
     fn compute(&self, angles: Arc<Angles>, ids: Ids, factor: f64) -> Result<Rotation> {
-        let table = ops::rows(&angles, &ids, DType::F32, self.device())?;
+        let table = ops::table(&angles, &ids, DType::F32, self.device())?;
         let window = Window::Tokens {
             first: 0,
             count: table.dims()[2],
         };
+        let source = Source {
+            angles,
+            ids,
+            other_cache: Some(self.shared.cache.clone()),
+        };
         Ok(Rotation::new(
             self.turn(window, factor),
             table,
-            Some((angles, ids)),
+            Some(source),
         ))
     }
 
@@ -312,70 +306,4 @@ impl RotaryEmbedding {
             sin_scale: factor * self.shared.sign,
         }
     }
-}
-
-impl Shared {
-    fn into_embedding(self) -> RotaryEmbedding {
-        RotaryEmbedding {
-            shared: Arc::new(self),
-            layout: HeadLayout::default(),
-        }
-    }
-
-    fn new(
-        channels: Channels,
-        sign: f64,
-        frequencies: Frequencies,
-        wanted_rows: usize,
-        device: &Device,
-    ) -> Result<Self> {
-        let rows = if frequencies.accepts_one_axis() {
-            wanted_rows
-        } else {
-            0
-        };
-        let angles = angles(&frequencies);
-        let ids = Ids::Range {
-            start: 0,
-            tokens: rows.max(1),
-        };
-        let cache = ops::rows(&angles, &ids, DType::F32, device)?;
-        // Other threads may use other streams, and must find the cache finished.
-        device.synchronize()?;
-        Ok(Self {
-            channels,
-            sign,
-            frequencies,
-            angles,
-            cos: cache.get(0)?.get(0)?,
-            sin: cache.get(1)?.get(0)?,
-            cache,
-            by_length: None,
-        })
-    }
-}
-
-impl ByLength {
-    /// The angles and attention factor at this length, unless they are the cache's.
-    fn beyond_cache(&self, seq_len: usize) -> Option<(Arc<Angles>, f64)> {
-        let regime = self.spec.regime(seq_len);
-        if regime == 0 {
-            return None;
-        }
-        let mut memo = self.memo.lock().unwrap_or_else(PoisonError::into_inner);
-        memo.take_if(|(remembered, ..)| *remembered != regime);
-        let (_, angles, factor) = memo.get_or_insert_with(|| {
-            let frequencies = self.spec.frequencies(seq_len);
-            (regime, angles(&frequencies), frequencies.attention_factor())
-        });
-        Some((angles.clone(), *factor))
-    }
-}
-
-fn rows_within(bytes: usize, pairs: usize) -> usize {
-    bytes / (2 * size_of::<f32>()) / pairs
-}
-
-fn angles(frequencies: &Frequencies) -> Arc<Angles> {
-    Arc::new(Angles::new(frequencies.inv_freq(), frequencies.axes()))
 }

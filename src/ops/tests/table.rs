@@ -17,7 +17,7 @@ fn check(
     let angles = Angles::new(radians, axes);
     for (dtype, allowed) in [(DType::F32, 2e-7), (DType::F64, 1e-15)] {
         for back_end in ALL.iter().filter(|back_end| back_end.supports(dtype)) {
-            let table = back_end.rows(&angles, &ids(back_end.device())?, dtype)?;
+            let table = back_end.table(&angles, &ids(back_end.device())?, dtype)?;
             let table = table.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
             let table = table.flatten(1, 2)?.to_vec3::<f64>()?;
             assert!(!table[0].is_empty());
@@ -62,13 +62,14 @@ proptest! {
     fn each_pair_follows_its_axis(
         values in prop::collection::vec(-(1i64 << 24)..1 << 24, 3 * 2 * 6),
         axes in prop::collection::vec(0..3usize, 1..150),
-        unsigned: bool,
+        dtype in prop::sample::select(&[DType::U32, DType::I32, DType::I64][..]),
     ) {
+        let unsigned = dtype == DType::U32;
         let values: Vec<_> = values.iter().map(|&id| if unsigned { id.abs() } else { id }).collect();
         // Stored as [tokens, batch, axes], behind a token that is not used.
         let ids = |device: &Device| {
             let stored = Tensor::from_slice(&values, (6, 2, 3), &Device::Cpu)?;
-            let stored = stored.to_dtype(if unsigned { DType::U32 } else { DType::I64 })?;
+            let stored = stored.to_dtype(dtype)?;
             Ok(Ids::Tensor(stored.to_device(device)?.narrow(0, 1, 5)?.permute((2, 1, 0))?))
         };
         let position = |axis, row: usize| values[(row % 5 + 1) * 6 + row / 5 * 3 + axis] as f64;

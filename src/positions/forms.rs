@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use super::host::{MAX_TOKENS, token_count};
 use crate::ops::Ids;
 
 /// Where the tokens of one forward pass are.
@@ -19,8 +20,9 @@ use crate::ops::Ids;
 /// | `&ids` of shape `[batch, tokens]` | `ids[b][t]` |
 /// | `&ids` of shape `[axes, batch or 1, tokens]` | `ids[axis][b][t]` |
 ///
-/// Ids are u32, i64 or f32, on the CPU or on the embedding's device, and may be negative. Under
-/// MRoPE, positions with one axis mean the same id on every axis. Axial RoPE needs all its axes.
+/// Ids are u32, i32, i64 or f32, on the CPU or on the embedding's device, and may be negative. One
+/// call takes ids for at most 2<sup>26</sup> tokens. Under MRoPE, positions with one axis mean the
+/// same id on every axis. Axial RoPE needs all its axes.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};
@@ -123,13 +125,25 @@ impl<'a> Positions<'a> {
             Form::PerRow { offsets, tokens } => {
                 let checked = |&offset: &usize| end_of(offset, tokens).map(|_| offset as i64);
                 let starts = offsets.iter().map(checked).collect::<Result<Vec<_>>>()?;
-                let offsets = Tensor::from_vec(starts, offsets.len(), device)?;
+                let offsets = upload(
+                    &Tensor::from_vec(starts, offsets.len(), &Device::Cpu)?,
+                    device,
+                )?;
                 Ok(Ids::Offsets { offsets, tokens })
             }
             Form::Ids(ids) if ids.track_op() => bail!(
                 "rope: position ids get no gradient, so they must not be a Var or be computed from \
                  one; detach them"
             ),
+            // A broadcast view can claim any size, and reading it would take that much memory.
+            Form::Ids(ids)
+                if token_count(&ids.dims()[usize::from(ids.rank() == 3)..]).is_none() =>
+            {
+                bail!(
+                    "rope: position ids must be for at most {MAX_TOKENS} tokens, got {:?}",
+                    ids.dims()
+                )
+            }
             Form::Ids(ids) if ids.device().is_cpu() => {
                 if ids.dtype() == DType::F32 {
                     let values = ids.flatten_all()?.to_vec1::<f32>()?;
@@ -138,7 +152,7 @@ impl<'a> Positions<'a> {
                         bail!("rope: position ids must be finite and within 2^63, got {id}")
                     }
                 }
-                Ok(Ids::Tensor(ids.to_device(device)?))
+                Ok(Ids::Tensor(upload(ids, device)?))
             }
             Form::Ids(ids) => Ok(Ids::Tensor(ids.clone())),
         }
@@ -164,6 +178,14 @@ impl<'a> Positions<'a> {
                 ids.device().location()
             ),
         })
+    }
+}
+
+/// Empty ids stay where they are: no kernel reads them, and Metal has no buffer of zero bytes.
+fn upload(ids: &Tensor, device: &Device) -> Result<Tensor> {
+    match ids.elem_count() {
+        0 => Ok(ids.clone()),
+        _ => ids.to_device(device),
     }
 }
 

@@ -9,20 +9,20 @@ use super::level::{Kernel, Level};
 use super::memory::{Addresses, addresses};
 use super::threads::for_ranges;
 use super::vector::Vector;
-use crate::ops::rows::{Angles, IdKind, RowsPlan, slot};
 use crate::ops::storage::Buffers;
+use crate::ops::table::{Angles, IdKind, TablePlan, buffer};
 
 /// Pairs whose phases are found together, so that their sines can be vectorised.
 const CHUNK: usize = 64;
 const TWO_TO_32: f32 = 4_294_967_296.0;
 
-pub(in crate::ops) fn rows(
+pub(in crate::ops) fn table(
     level: Level,
-    plan: &RowsPlan,
+    plan: &TablePlan,
     angles: &Angles,
     buffers: &mut Buffers,
 ) -> Result<()> {
-    let dtype = buffers.get(slot::TABLE)?.dtype();
+    let dtype = buffers.get(buffer::TABLE)?.dtype();
     let addresses = &addresses(buffers);
     let rows = plan.batch * plan.tokens;
     for_ranges(
@@ -47,7 +47,7 @@ pub(in crate::ops) fn rows(
 /// To run it, `addresses` must hold the plan's ids and a table of `dtype`, in which nothing else
 /// touches `rows`.
 struct Fill<'a> {
-    plan: &'a RowsPlan,
+    plan: &'a TablePlan,
     angles: &'a Angles,
     addresses: &'a Addresses,
     dtype: DType,
@@ -81,7 +81,8 @@ impl Kernel for Fill<'_> {
                 }
                 match self.dtype {
                     DType::F64 => fill_f64(self.angles, positions, self.row(row)),
-                    _ => fill_f32(self.angles, positions, self.row(row)),
+                    DType::F32 => fill_f32(self.angles, positions, self.row(row)),
+                    other => unreachable!("`table_with` refuses {other:?}"),
                 }
             }
         }
@@ -109,10 +110,17 @@ impl Fill<'_> {
         let (whole, fraction) = unsafe {
             match plan.id_kind {
                 IdKind::Absent => (0, 0.0),
-                IdKind::U32 => (addresses.of::<u32>(slot::IDS).add(index).read().into(), 0.0),
-                IdKind::I64 => (addresses.of::<i64>(slot::IDS).add(index).read(), 0.0),
+                IdKind::U32 => (
+                    addresses.of::<u32>(buffer::IDS).add(index).read().into(),
+                    0.0,
+                ),
+                IdKind::I32 => (
+                    addresses.of::<i32>(buffer::IDS).add(index).read().into(),
+                    0.0,
+                ),
+                IdKind::I64 => (addresses.of::<i64>(buffer::IDS).add(index).read(), 0.0),
                 IdKind::F32 => {
-                    let id = addresses.of::<f32>(slot::IDS).add(index).read();
+                    let id = addresses.of::<f32>(buffer::IDS).add(index).read();
                     (id as i64, id.fract())
                 }
             }
@@ -128,13 +136,13 @@ impl Fill<'_> {
     /// The type's contract must hold, with `row` in `rows`, asked for once, and `F` the dtype.
     #[inline(always)]
     unsafe fn row<'a, F>(&self, row: usize) -> Row<'a, F> {
-        let RowsPlan {
+        let TablePlan {
             batch,
             tokens,
             pairs,
             ..
         } = *self.plan;
-        let table = self.addresses.of::<MaybeUninit<F>>(slot::TABLE);
+        let table = self.addresses.of::<MaybeUninit<F>>(buffer::TABLE);
         // SAFETY: the caller's contract.
         [row, batch * tokens + row]
             .map(|row| unsafe { std::slice::from_raw_parts_mut(table.add(row * pairs), pairs) })
@@ -159,14 +167,14 @@ fn fill_f32(angles: &Angles, positions: &[Position], [cos, sin]: Row<f32>) {
             .iter()
             .zip(&angles.coarse[pairs.clone()]);
         if let [position] = positions {
-            for (slot, (fine, coarse)) in phases.iter_mut().zip(steps) {
-                *slot = phase(*position, *fine, *coarse);
+            for (place, (fine, coarse)) in phases.iter_mut().zip(steps) {
+                *place = phase(*position, *fine, *coarse);
             }
         } else {
-            for ((slot, (fine, coarse)), axis) in
+            for ((place, (fine, coarse)), axis) in
                 phases.iter_mut().zip(steps).zip(&angles.axes[pairs])
             {
-                *slot = phase(positions[*axis], *fine, *coarse);
+                *place = phase(positions[*axis], *fine, *coarse);
             }
         }
         for ((cos, sin), phase) in cos.iter_mut().zip(sin).zip(&phases) {

@@ -1,0 +1,149 @@
+//! What [`Rotation::run`](crate::Rotation::run) does to each tensor, and where it puts the result.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use crate::ops::{Job, Norm};
+
+/// One tensor of a call to [`Rotation::run`](crate::Rotation::run), and what happens to it.
+///
+/// Each head is normed if there is a [`HeadNorm`], then rotated or left as it is, and then stored.
+/// Without a [`Destination`], the result is a new contiguous tensor.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Operand<'a>(pub(crate) Job<'a>);
+
+impl<'a> Operand<'a> {
+    /// A tensor that is rotated: q or k.
+    pub fn rotated(tensor: &'a Tensor) -> Self {
+        Self(Job::rotated("the operand", tensor))
+    }
+
+    /// A tensor that is not rotated, such as v. Its heads may have any size.
+    pub fn copied(tensor: &'a Tensor) -> Self {
+        let mut operand = Self::rotated(tensor);
+        operand.0.turns = false;
+        operand
+    }
+
+    /// Norms each head first.
+    pub fn with_norm(mut self, norm: &'a HeadNorm) -> Self {
+        self.0.norm = Some(&norm.0);
+        self
+    }
+
+    /// Writes the result into a tensor that exists, and makes no new one.
+    pub fn to(mut self, destination: Destination<'a>) -> Self {
+        (self.0.dst, self.0.slots) = (Some(destination.tensor), destination.slots);
+        self
+    }
+}
+
+/// Existing memory that takes an [`Operand`]'s result. It has the operand's dtype and device.
+///
+/// Every tensor that shares that memory sees the change, and no other does. `narrow`, `transpose`
+/// and `permute` give views. `index_select` gives a copy, as do `contiguous` and `reshape` of a
+/// strided view, and a result written into a copy never reaches the cache that it came from.
+///
+/// These are refused before anything is written:
+///
+/// - a destination that overlaps itself, another destination, a norm's weight, the cos/sin cache,
+///   or any operand, unless it is exactly its own operand's view
+/// - an operand, norm weight or destination that is a `Var` or is computed from one
+///
+/// Two mistakes cannot be seen, and so are not refused:
+///
+/// - Writing into a tensor that a graph has saved for its backward pass corrupts the gradients, even
+///   if that tensor is not tracked itself. `var.detach()` shares the memory of `var`.
+/// - On Metal, `x.copy()` shares the memory of `x`, so writing into one changes both. Use
+///   `x.force_contiguous()` for a real copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination<'a> {
+    tensor: &'a Tensor,
+    slots: Option<&'a Tensor>,
+}
+
+impl<'a> Destination<'a> {
+    /// A tensor of the operand's shape, with any strides: usually a narrowed view of a KV cache.
+    /// The operand itself means in place.
+    pub fn view(tensor: &'a Tensor) -> Self {
+        Self {
+            tensor,
+            slots: None,
+        }
+    }
+
+    /// A paged KV cache, in which each token goes to its own slot.
+    ///
+    /// `cache` is seen as `[blocks, block_size, heads, head_dim]` with any strides, whatever the
+    /// rotation's [`HeadLayout`](crate::HeadLayout). Keys packed as vLLM and mistral.rs pack them are
+    /// seen as `[blocks, block_size, heads, head_dim / x, x]`. Use `permute` to get either view.
+    ///
+    /// `slots` is `[batch * tokens]` or `[batch, tokens]`, in u32, i32 or i64, on the cache's
+    /// device. A slot is `block * block_size + offset`, and a negative one skips its token.
+    ///
+    /// On the CPU, a slot that is out of range or repeated is an error. On a GPU slots are never
+    /// read back: one that is out of range is skipped, and a repeated one gets a mix of its tokens.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{Destination, HeadLayout, Operand, RopeConfig, RotaryEmbedding};
+    /// # let device = Device::Cpu;
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &device)?;
+    /// let keys = Tensor::zeros((100, 16, 2, 64), DType::F32, &device)?;
+    /// let k = Tensor::ones((3, 2, 64), DType::F32, &device)?;
+    /// let slots = Tensor::new(&[47i64, 800, -1], &device)?;
+    /// let rotation = rope.at(15..18)?.with_layout(HeadLayout::TokensFirst);
+    /// rotation.run([Operand::rotated(&k).to(Destination::paged(&keys, &slots))])?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn paged(cache: &'a Tensor, slots: &'a Tensor) -> Self {
+        Self {
+            tensor: cache,
+            slots: Some(slots),
+        }
+    }
+}
+
+/// A norm over each whole head before its rotation, as Qwen3 and Gemma 3 have for q and k.
+///
+/// It is computed in f32 (in f64 for f64 inputs), and the result is rounded once, after the
+/// rotation. Gradients reach the input and the weight.
+///
+/// A norm over all heads together, a LayerNorm and a norm after the rotation are different
+/// operations. Apply those yourself, before or after the call.
+#[derive(Clone, Debug)]
+pub struct HeadNorm(Norm);
+
+impl HeadNorm {
+    /// `x / sqrt(mean(x²) + eps) * weight`.
+    ///
+    /// `weight` is `[head_dim]`, in f32 or in the dtype of the input. The norm keeps the tensor
+    /// itself and not a copy, so it sees a `Var`'s updates.
+    pub fn rms(weight: &Tensor, eps: f64) -> Result<Self> {
+        let dtype = weight.dtype();
+        if weight.rank() != 1
+            || !matches!(dtype, DType::F32 | DType::BF16 | DType::F16 | DType::F64)
+        {
+            bail!(
+                "rope: a norm's weight must be [head_dim] in f32, bf16, f16 or f64, got {:?} in \
+                 {dtype:?}",
+                weight.dims()
+            )
+        }
+        if !(0.0..=f32::MAX.into()).contains(&eps) {
+            bail!("rope: a norm's eps must be finite in f32 and not negative, got {eps}")
+        }
+        Ok(Self(Norm {
+            weight: weight.clone(),
+            eps,
+            adds_one: false,
+        }))
+    }
+
+    /// Scales by `1 + weight`, as Gemma does.
+    #[must_use]
+    pub fn with_unit_offset(mut self) -> Self {
+        self.0.adds_one = true;
+        self
+    }
+}

@@ -1,0 +1,103 @@
+//! The parts of an RMS norm: its weights, and the factor of each head.
+
+use candle_core::DType;
+
+use super::level::Kernel;
+use super::vector::{Element, Float, Vector};
+use crate::ops::plan::NormPlan;
+
+/// Every level keeps two sets of this many partial sums, so that all give the same bits.
+const PARTIAL_SUMS: usize = 16;
+
+/// Writes what each channel is scaled by, in the type of the arithmetic.
+///
+/// To run it, `storage` must hold the norm's weight, and `to` be valid for `head_dim` elements.
+pub(super) struct WidenWeights<'a, T: Element> {
+    pub norm: &'a NormPlan,
+    pub head_dim: usize,
+    pub storage: *const u8,
+    pub to: *mut T::Float,
+}
+
+impl<T: Element> Kernel for WidenWeights<'_, T> {
+    #[inline(always)]
+    unsafe fn run<V: Vector<Float = f32>>(self) {
+        let Self {
+            norm, head_dim, to, ..
+        } = self;
+        let (lanes, stride) = (T::Lanes::<V>::LANES, norm.weight_stride);
+        // SAFETY: the type's contract.
+        unsafe {
+            if norm.weight_is_f32 {
+                let from = self.storage.cast::<f32>().add(norm.weight_offset);
+                for c in 0..head_dim {
+                    to.add(c).write(from.add(c * stride).read().into());
+                }
+            } else {
+                let from = self.storage.cast::<T>().add(norm.weight_offset);
+                let vectors = if stride == 1 { head_dim / lanes } else { 0 };
+                for i in 0..vectors {
+                    T::Lanes::<V>::load(from.add(i * lanes)).store(to.add(i * lanes));
+                }
+                for c in vectors * lanes..head_dim {
+                    to.add(c).write(from.add(c * stride).read().widen());
+                }
+            }
+            // Adding -0 changes nothing, not even a zero's sign.
+            let offset = T::Float::from(if norm.adds_one { 1.0 } else { -0.0 });
+            for weight in std::slice::from_raw_parts_mut(to, head_dim) {
+                *weight = (*weight + offset).without_payload();
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// The CPU must support `V`, and `head` be valid for `head_dim` elements.
+#[inline(always)]
+pub(super) unsafe fn sum_of_squares<T: Element, V: Vector<Float = T::Float>>(
+    head: *const T,
+    head_dim: usize,
+) -> T::Float {
+    let vectors = PARTIAL_SUMS / V::LANES;
+    let mut channel = 0;
+    // SAFETY: the caller's contract.
+    unsafe {
+        let mut sums = [[V::splat(0.0.into()); 2]; PARTIAL_SUMS];
+        while channel + 2 * PARTIAL_SUMS <= head_dim {
+            let first = head.add(channel);
+            for (i, sums) in sums[..vectors].iter_mut().enumerate() {
+                let [a, b] = match T::DTYPE {
+                    DType::BF16 => V::load_packed(first.add(2 * i * V::LANES)),
+                    _ => [
+                        V::load(first.add(i * V::LANES)),
+                        V::load(first.add(i * V::LANES + PARTIAL_SUMS)),
+                    ],
+                };
+                *sums = [a.mul_add(a, sums[0]), b.mul_add(b, sums[1])];
+            }
+            channel += 2 * PARTIAL_SUMS;
+        }
+        for [a, b] in &mut sums[..vectors] {
+            *a = a.add(*b);
+        }
+        for log in (0..vectors.ilog2()).rev() {
+            for i in 0..1 << log {
+                sums[i][0] = sums[i][0].add(sums[i + (1 << log)][0]);
+            }
+        }
+        let mut sum = sums[0][0].sum();
+        for channel in channel..head_dim {
+            let x = head.add(channel).read().widen();
+            sum = x.mul_add(x, sum);
+        }
+        sum
+    }
+}
+
+/// What a head with this sum of squares is multiplied by.
+#[inline(always)]
+pub(super) fn factor<F: Float>(sum: F, head_dim: F, eps: F) -> F {
+    F::from(1.0) / (sum / head_dim + eps).sqrt()
+}

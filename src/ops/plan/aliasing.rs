@@ -1,0 +1,107 @@
+//! Refuses a destination unless each of its elements is written once, and read by no head but its own.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::{OperandPlan, Plan, Strides, buffer};
+use crate::ops::Job;
+use crate::ops::overlap::{Overlap, View};
+use crate::ops::storage::{self, Buffers};
+
+const CACHE: &str = "the cos/sin cache";
+
+impl Plan {
+    /// All of a paged cache counts as written, since its slots may be out of the host's sight.
+    pub fn check_overlap(&self, jobs: &[Job], buffers: &Buffers) -> Result<()> {
+        for (i, (job, operand)) in jobs.iter().zip(&self.operands).enumerate() {
+            let Some(dst) = job.dst else { continue };
+            let refuse = |overlap: Overlap, part: &str, other: &str| match overlap {
+                Overlap::No => Ok(()),
+                _ => refusal(job, dst, overlap, &format!("{part}{other}")),
+            };
+            let shares = |other: usize| buffers.are_shared(buffer::DST[i], other);
+            let written = self.written(operand);
+            refuse(
+                written.overlaps_itself(),
+                "itself",
+                ", as a broadcast view does",
+            )?;
+            if shares(buffer::TABLE) {
+                refuse(Overlap::Yes, "", CACHE)?;
+            }
+            for (j, (other_job, other)) in jobs.iter().zip(&self.operands).enumerate() {
+                let name = other_job.name;
+                let in_place = i == j && operand.pages.is_none() && operand.src == operand.dst;
+                if !in_place && shares(buffer::SRC[j]) {
+                    refuse(written.overlaps(&self.view(other, other.src)), "", name)?;
+                }
+                if j > i && !other_job.is_in_place() && shares(buffer::DST[j]) {
+                    let overlap = written.overlaps(&self.written(other));
+                    refuse(overlap, "the destination of ", name)?;
+                }
+                if let Some(norm) = other.norm.as_ref().filter(|_| shares(buffer::WEIGHT[j])) {
+                    let weight = View {
+                        offset: norm.weight_offset,
+                        dims: [1, 1, 1, 1, other.channels.head_dim],
+                        strides: [0, 0, 0, 0, norm.weight_stride],
+                    };
+                    refuse(written.overlaps(&weight), "the norm weight of ", name)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn written(&self, operand: &OperandPlan) -> View {
+        let mut view = self.view(operand, operand.dst);
+        if let Some(pages) = &operand.pages {
+            let runs = operand.channels.head_dim / pages.run.max(1);
+            view.dims = [
+                pages.blocks,
+                operand.heads,
+                pages.block_size,
+                runs,
+                pages.run,
+            ];
+            view.strides[3] = pages.run_stride;
+        }
+        view
+    }
+
+    fn view(&self, operand: &OperandPlan, at: Strides) -> View {
+        let head_dim = operand.channels.head_dim;
+        View {
+            offset: at.offset,
+            dims: [self.batch, operand.heads, self.tokens, 1, head_dim],
+            strides: [at.batch, at.head, at.token, 0, at.channel],
+        }
+    }
+}
+
+/// Refuses to write into an embedding's `cache` in a call that reads another table.
+pub(crate) fn protect_cache(cache: &Tensor, jobs: &[Job]) -> Result<()> {
+    for job in jobs {
+        if let Some(dst) = job.dst
+            && dst.dtype() == cache.dtype()
+            && storage::are_shared(dst, cache)
+        {
+            return refusal(job, dst, Overlap::Yes, CACHE);
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn refusal(job: &Job, dst: &Tensor, overlap: Overlap, other: &str) -> Result<()> {
+    let verdict = match overlap {
+        Overlap::Yes => "does",
+        _ => "may",
+    };
+    bail!(
+        "rope: {} is written to, so it must not overlap {other}, got shape {:?} with strides {:?} \
+         at offset {}, which {verdict}",
+        job.destination_name(),
+        dst.dims(),
+        dst.stride(),
+        dst.layout().start_offset(),
+    )
+}

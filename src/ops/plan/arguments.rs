@@ -1,0 +1,295 @@
+//! Checks shapes, dtypes and devices, and makes the plan.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::{Format, NormPlan, OPERANDS, OperandPlan, Pages, Plan, Strides};
+use crate::HeadLayout;
+use crate::ops::{Channels, Job, Norm, Turn, Window, table_dtype};
+
+impl Plan {
+    pub fn new(turn: &Turn, table: &Tensor, jobs: &[Job]) -> Result<Self> {
+        if !(1..=OPERANDS).contains(&jobs.len()) {
+            bail!("rope: `run` takes 1 to 3 operands, got {}", jobs.len())
+        }
+        turn.channels.check()?;
+        let (first, pairs) = (&jobs[0], turn.channels.pairs);
+        let dtype = first.src.dtype();
+        let Some(format) = Format::of(dtype) else {
+            bail!(
+                "rope: {} must be f32, bf16, f16 or f64, got {dtype:?}",
+                first.name
+            )
+        };
+
+        let mut batch_and_tokens = None;
+        let mut operands = [OperandPlan::default(); OPERANDS];
+        for (operand, job) in operands.iter_mut().zip(jobs) {
+            let (name, src) = (job.name, job.src);
+            if src.dtype() != dtype {
+                bail!(
+                    "rope: {name} must have the dtype of {}, {dtype:?}, got {:?}",
+                    first.name,
+                    src.dtype()
+                )
+            }
+            check_device("", name, src, table)?;
+            let (dims, strides) = describe(name, src, turn.layout)?;
+            operand.channels = channels(job, dims[3], turn)?;
+            if *batch_and_tokens.get_or_insert((dims[0], dims[2])) != (dims[0], dims[2]) {
+                bail!(
+                    "rope: {} and {name} must have the same batch size and token count as {}, got \
+                     {:?} and {:?}",
+                    first.name,
+                    describe_layout(turn.layout),
+                    first.src.dims(),
+                    src.dims()
+                )
+            }
+            operand.heads = if dims[3] == 0 { 0 } else { dims[1] };
+            operand.writes_rest = job.norm.is_some() || !job.is_in_place();
+            operand.src = strides;
+            if let Some(norm) = job.norm {
+                operand.norm = Some(check_norm(job, norm, dims[3])?);
+            }
+            operand.set_destination(job, dims, turn.layout)?;
+        }
+
+        let (batch, tokens) = batch_and_tokens.unwrap_or_default();
+        let (planes, table_batch, rows, table_pairs) = table.dims4()?;
+        let (first_row, rows_read, positions, table_token_stride) = match turn.window {
+            Window::Tokens { first, count } => (first, count, count, pairs),
+            Window::Broadcast => (0, 1, tokens, 0),
+        };
+        if (planes, table_pairs) != (2, pairs)
+            || rows_read > rows.saturating_sub(first_row)
+            || table.dtype() != table_dtype(dtype)
+            || !table.is_contiguous()
+        {
+            bail!("rope: {turn:?} cannot read the table {:?}", table.layout())
+        }
+        if positions != tokens || (table_batch != 1 && table_batch != batch) {
+            check_positions(first.name, first.src, turn.layout, [table_batch, positions])?;
+        }
+        let cos_offset = table.layout().start_offset() + first_row * pairs;
+        Ok(Self {
+            format,
+            operands,
+            batch,
+            tokens,
+            cos_offset,
+            sin_offset: cos_offset + table_batch * rows * pairs,
+            table_batch_stride: if table_batch == 1 { 0 } else { rows * pairs },
+            table_token_stride,
+            scales: [turn.cos_scale, turn.sin_scale],
+        })
+    }
+}
+
+impl OperandPlan {
+    /// Sets `dst` and `pages` for a source whose sizes are `dims`. A new tensor is contiguous.
+    #[inline(always)]
+    fn set_destination(&mut self, job: &Job, dims: [usize; 4], layout: HeadLayout) -> Result<()> {
+        let Some(dst) = job.dst else {
+            let [_, heads, tokens, dim] = dims;
+            let (head, token) = match layout {
+                HeadLayout::HeadsFirst => (tokens * dim, dim),
+                HeadLayout::TokensFirst => (dim, heads * dim),
+            };
+            self.dst = Strides::new(0, dims, [heads * tokens * dim, head, token, 1]);
+            return Ok(());
+        };
+        check_untracked("", job.name, job.src)?;
+        if let Some(norm) = job.norm {
+            check_untracked("the norm weight of ", job.name, &norm.weight)?;
+        }
+        if job.is_in_place() {
+            self.dst = self.src;
+            return Ok(());
+        }
+        let (name, src) = (job.name, job.src);
+        check_untracked("the destination of ", name, dst)?;
+        check_device("the destination of ", name, dst, src)?;
+        if dst.dtype() != src.dtype() {
+            bail!(
+                "rope: the destination must have the dtype of {name}, {:?}, got {:?}",
+                src.dtype(),
+                dst.dtype()
+            )
+        }
+        if let Some(slots) = job.slots {
+            check_device("the slots of ", name, slots, src)?;
+            check_countable("the paged cache", dst.dims())?;
+            let (pages, strides) = Pages::new(name, dims, dst, slots)?;
+            (self.pages, self.dst) = (Some(pages), strides);
+        } else if dst.dims() == src.dims() {
+            self.dst = describe(name, dst, layout)?.1;
+        } else {
+            bail!(
+                "rope: the destination must have the shape of {name}, {:?}, got {:?}",
+                src.dims(),
+                dst.dims()
+            )
+        }
+        Ok(())
+    }
+}
+
+impl Channels {
+    pub fn check(&self) -> Result<()> {
+        let Self {
+            head_dim,
+            start,
+            pairs,
+            block_pairs,
+        } = *self;
+        if pairs == 0 || pairs > head_dim.saturating_sub(start) / 2 {
+            bail!(
+                "rope: between 1 and head_dim / 2 pairs must turn, got {pairs} pairs from channel \
+                 {start} of head_dim {head_dim}"
+            )
+        }
+        if !pairs.is_multiple_of(block_pairs) {
+            bail!("rope: {pairs} pairs must divide into equal blocks, got blocks of {block_pairs}")
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn token_count(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<usize> {
+    let ([_, _, tokens, _], _) = describe(name, tensor, layout)?;
+    Ok(tokens)
+}
+
+/// Refuses `rows` rows of `positions` positions unless they fit the tokens of `tensor`.
+pub(crate) fn check_positions(
+    name: &str,
+    tensor: &Tensor,
+    layout: HeadLayout,
+    [rows, positions]: [usize; 2],
+) -> Result<()> {
+    let ([batch, _, tokens, _], _) = describe(name, tensor, layout)?;
+    if positions != tokens {
+        bail!(
+            "rope: there must be one position for each token, got {positions} positions, and \
+             {tokens} tokens in {name} {:?} read as {}",
+            tensor.dims(),
+            describe_layout(layout)
+        )
+    }
+    if rows != 1 && rows != batch {
+        bail!(
+            "rope: the positions must have 1 row or one for each of the {batch} in the batch of \
+             {name}, got {rows}"
+        )
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
+    if !job.turns {
+        return Ok(Channels {
+            head_dim,
+            start: 0,
+            pairs: 0,
+            block_pairs: 1,
+        });
+    }
+    if head_dim != turn.channels.head_dim {
+        bail!(
+            "rope: the last dimension of {} must be head_dim = {}, got {:?}",
+            job.name,
+            turn.channels.head_dim,
+            job.src.dims()
+        )
+    }
+    Ok(turn.channels)
+}
+
+fn check_norm(job: &Job, norm: &Norm, head_dim: usize) -> Result<NormPlan> {
+    let (name, weight, dtype) = (job.name, &norm.weight, job.src.dtype());
+    if weight.dims() != [head_dim] {
+        bail!(
+            "rope: the norm weight of {name} must have one value for each channel of a head, \
+             [{head_dim}], got {:?}",
+            weight.dims()
+        )
+    }
+    if weight.dtype() != DType::F32 && weight.dtype() != dtype {
+        bail!(
+            "rope: the norm weight of {name} must be f32 or have its dtype, {dtype:?}, got {:?}",
+            weight.dtype()
+        )
+    }
+    check_device("the norm weight of ", name, weight, job.src)?;
+    Ok(NormPlan {
+        eps: norm.eps,
+        adds_one: norm.adds_one,
+        weight_is_f32: weight.dtype() == DType::F32,
+        weight_offset: weight.layout().start_offset(),
+        weight_stride: if head_dim > 1 { weight.stride()[0] } else { 0 },
+    })
+}
+
+fn describe_layout(layout: HeadLayout) -> &'static str {
+    match layout {
+        HeadLayout::HeadsFirst => "[batch, heads, tokens, head_dim]",
+        HeadLayout::TokensFirst => "[batch, tokens, heads, head_dim] or [tokens, heads, head_dim]",
+    }
+}
+
+/// A tensor's sizes as `[batch, heads, tokens, head_dim]`, and its strides.
+#[inline(always)]
+fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 4], Strides)> {
+    let reorder = |values: &[usize], missing_batch| match (layout, values) {
+        (HeadLayout::HeadsFirst, &[b, h, t, d]) | (HeadLayout::TokensFirst, &[b, t, h, d]) => {
+            Some([b, h, t, d])
+        }
+        (HeadLayout::TokensFirst, &[t, h, d]) => Some([missing_batch, h, t, d]),
+        _ => None,
+    };
+    let (Some(dims), Some(strides)) = (reorder(tensor.dims(), 1), reorder(tensor.stride(), 0))
+    else {
+        bail!(
+            "rope: {name} must be {} under HeadLayout::{layout:?}, got {:?}",
+            describe_layout(layout),
+            tensor.dims()
+        )
+    };
+    check_countable(name, &dims)?;
+    let offset = tensor.layout().start_offset();
+    Ok((dims, Strides::new(offset, dims, strides)))
+}
+
+#[inline(always)]
+fn check_countable(name: &str, dims: &[usize]) -> Result<()> {
+    let times = |count: usize, &dim: &usize| count.checked_mul(dim.max(1));
+    if dims.iter().try_fold(1, times).is_none() {
+        bail!("rope: {name} has too many elements to count: {dims:?}")
+    }
+    Ok(())
+}
+
+/// Errors call `tensor` by `part` and then `name`. `placed` is on the rotation's device.
+#[inline(always)]
+fn check_device(part: &str, name: &str, tensor: &Tensor, placed: &Tensor) -> Result<()> {
+    if !tensor.device().same_device(placed.device()) {
+        bail!(
+            "rope: {part}{name} must be on the rotation's device, {:?}, got {:?}",
+            placed.device(),
+            tensor.device()
+        )
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn check_untracked(part: &str, name: &str, tensor: &Tensor) -> Result<()> {
+    if tensor.track_op() {
+        bail!(
+            "rope: writing into an existing tensor records no gradient, so {part}{name} must not \
+             be a Var or be computed from one; a new tensor, as from `apply`, does record it"
+        )
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! A rotation whose arguments have been checked, once for every back end.
+
+mod aliasing;
+mod arguments;
+mod pages;
+
+use candle_core::DType;
+
+use super::Channels;
+pub(crate) use aliasing::protect_cache;
+pub(crate) use arguments::{check_positions, token_count};
+pub(super) use pages::{Pages, SlotKind};
+
+/// The most operands of one call.
+pub(super) const OPERANDS: usize = 3;
+
+/// The number of each buffer in [`Buffers`](super::storage::Buffers), for each operand.
+pub(super) mod buffer {
+    use super::OPERANDS;
+
+    pub const SRC: [usize; OPERANDS] = [0, 4, 8];
+    pub const DST: [usize; OPERANDS] = [1, 5, 9];
+    pub const WEIGHT: [usize; OPERANDS] = [2, 6, 10];
+    pub const SLOTS: [usize; OPERANDS] = [3, 7, 11];
+    pub const TABLE: usize = 12;
+    pub const COUNT: usize = 13;
+}
+
+/// The dtypes that kernels take, so that a match on one needs no default.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Format {
+    F32,
+    BF16,
+    F16,
+    F64,
+}
+
+impl Format {
+    pub fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::F32 => Some(Self::F32),
+            DType::BF16 => Some(Self::BF16),
+            DType::F16 => Some(Self::F16),
+            DType::F64 => Some(Self::F64),
+            _ => None,
+        }
+    }
+}
+
+/// Where a tensor's elements are, in elements. A dimension of size 1 has stride 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub(super) struct Strides {
+    pub offset: usize,
+    pub batch: usize,
+    pub head: usize,
+    pub token: usize,
+    pub channel: usize,
+}
+
+/// Before the turn, channel `c` becomes `x[c] / sqrt(mean(x²) + eps) * (weight[c] + 1 or 0)`.
+///
+/// The mean is over the whole head. The arithmetic is in f32, or in f64 for f64 operands, and
+/// nothing is rounded to the operand's format until it has turned.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct NormPlan {
+    pub eps: f64,
+    pub adds_one: bool,
+    /// Otherwise the weight has the plan's format.
+    pub weight_is_f32: bool,
+    pub weight_offset: usize,
+    pub weight_stride: usize,
+}
+
+/// q, k or v. One that is absent or empty has no heads.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct OperandPlan {
+    pub heads: usize,
+    /// An operand that is only copied has no pairs, and any `head_dim`. All others agree.
+    pub channels: Channels,
+    /// Whether the channels that do not turn must be written: always, but in place with no norm.
+    pub writes_rest: bool,
+    pub src: Strides,
+    /// In pages, `batch` leads to the next block and `token` to the next place in a block.
+    pub dst: Strides,
+    pub norm: Option<NormPlan>,
+    pub pages: Option<Pages>,
+}
+
+/// Every index that a plan describes lies inside the layout of the tensor that it came from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    pub format: Format,
+    pub operands: [OperandPlan; OPERANDS],
+    pub batch: usize,
+    pub tokens: usize,
+    pub cos_offset: usize,
+    pub sin_offset: usize,
+    pub table_batch_stride: usize,
+    pub table_token_stride: usize,
+    /// What the cosine and the sine are multiplied by.
+    pub scales: [f64; 2],
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.batch == 0 || self.tokens == 0 || self.operands.iter().all(|x| x.heads == 0)
+    }
+}
+
+impl Strides {
+    /// Zeroes the stride of each dimension of size 1, which is arbitrary, so that it cannot spoil a
+    /// comparison or an alignment check.
+    fn new(offset: usize, dims: [usize; 4], strides: [usize; 4]) -> Self {
+        let stride = |i: usize| if dims[i] > 1 { strides[i] } else { 0 };
+        Self {
+            offset,
+            batch: stride(0),
+            head: stride(1),
+            token: stride(2),
+            channel: stride(3),
+        }
+    }
+}

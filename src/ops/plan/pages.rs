@@ -1,0 +1,96 @@
+//! A destination in a paged cache, where a tensor of slots says which place each token takes.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::Strides;
+
+/// The type of the slots in memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::ops) enum SlotKind {
+    U32,
+    I32,
+    I64,
+}
+
+/// A token with slot `s` goes to place `s % block_size` of block `s / block_size`.
+///
+/// The plan has not seen the slots' values. A back end must write nothing for one that is negative,
+/// or is `blocks * block_size` or more.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::ops) struct Pages {
+    pub blocks: usize,
+    pub block_size: usize,
+    /// Channel `c` is at `c / run * run_stride + c % run * dst.channel`. Unless the cache packs its
+    /// channels as vLLM packs keys, `run` is `head_dim` and `run_stride` is 0.
+    pub run: usize,
+    pub run_stride: usize,
+    pub slot_kind: SlotKind,
+    pub slot_offset: usize,
+    pub slot_batch_stride: usize,
+    pub slot_token_stride: usize,
+}
+
+impl Pages {
+    /// Checks the shapes of the cache and the slots for the operand `name`, whose sizes are `dims`.
+    pub(super) fn new(
+        name: &str,
+        [batch, heads, tokens, head_dim]: [usize; 4],
+        cache: &Tensor,
+        slots: &Tensor,
+    ) -> Result<(Self, Strides)> {
+        let stride = cache.stride();
+        let (blocks, block_size, run, run_stride, channel) = match *cache.dims() {
+            [blocks, size, h, dim] if (h, dim) == (heads, head_dim) => {
+                (blocks, size, dim, 0, stride[3])
+            }
+            [blocks, size, h, runs, run]
+                if (h, runs.checked_mul(run)) == (heads, Some(head_dim)) =>
+            {
+                if run == 1 {
+                    (blocks, size, head_dim, 0, stride[3])
+                } else if runs == 1 || stride[4].checked_mul(run) == Some(stride[3]) {
+                    (blocks, size, head_dim, 0, stride[4])
+                } else {
+                    (blocks, size, run, stride[3], stride[4])
+                }
+            }
+            _ => bail!(
+                "rope: the paged cache of {name} must be [blocks, block_size, {heads}, {head_dim}] \
+                 or [blocks, block_size, {heads}, {head_dim} / x, x], got {:?}",
+                cache.dims()
+            ),
+        };
+        let (slot_batch_stride, slot_token_stride) = match (slots.dims(), slots.stride()) {
+            (&[count], &[stride]) if count == batch * tokens => {
+                (stride.wrapping_mul(tokens), stride)
+            }
+            (dims, &[row, stride]) if dims == [batch, tokens] => (row, stride),
+            (dims, _) => bail!(
+                "rope: {name} needs one slot for each token, as [{}] or [{batch}, {tokens}], got \
+                 {dims:?}",
+                batch * tokens
+            ),
+        };
+        let pages = Self {
+            blocks,
+            block_size,
+            run,
+            run_stride,
+            slot_kind: match slots.dtype() {
+                DType::U32 => SlotKind::U32,
+                DType::I32 => SlotKind::I32,
+                DType::I64 => SlotKind::I64,
+                other => bail!("rope: the slots of {name} must be u32, i32 or i64, got {other:?}"),
+            },
+            slot_offset: slots.layout().start_offset(),
+            slot_batch_stride: if batch > 1 { slot_batch_stride } else { 0 },
+            slot_token_stride: if tokens > 1 { slot_token_stride } else { 0 },
+        };
+        let strides = Strides::new(
+            cache.layout().start_offset(),
+            [blocks, heads, block_size, head_dim],
+            [stride[0], stride[2], stride[1], channel],
+        );
+        Ok((pages, strides))
+    }
+}
