@@ -82,7 +82,7 @@ fn run(args: &Args) -> Result<()> {
     safetensors::save(&rotated, &args.output)
         .with_context(|| format!("cannot write {}", args.output.display()))?;
     for note in config.notes() {
-        eprintln!("note: {note}");
+        program::tell(format!("note: {note}"));
     }
     Ok(())
 }

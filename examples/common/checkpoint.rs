@@ -6,17 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
-use indicatif::ProgressBar;
 
-use super::cli::progress_bar;
+use super::hub::Repository;
 use super::settings::Settings;
 
 pub struct Checkpoint {
     name: String,
     /// Without this, `name` is a folder.
-    repository: Option<HFRepositorySync<RepoTypeModel>>,
+    repository: Option<Repository>,
 }
 
 impl Checkpoint {
@@ -26,7 +23,7 @@ impl Checkpoint {
         let repository = match name.split('/').collect::<Vec<_>>()[..] {
             _ if Path::new(&name).is_dir() => None,
             [owner, model] if starts_like_a_name(owner) && starts_like_a_name(model) => {
-                Some(HFClientSync::new()?.model(owner, model))
+                Some(Repository::new(owner, model)?)
             }
             _ => bail!("--model must be a folder or a hub id such as owner/name, got {name:?}"),
         };
@@ -38,20 +35,10 @@ impl Checkpoint {
         let Some(repository) = &self.repository else {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.exists()));
         };
-        let progress = DownloadProgress(progress_bar(file, 0));
-        match repository
-            .download_file()
-            .filename(file)
-            .progress(progress)
-            .send()
-        {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) => Ok(None),
-            Err(error) => bail!(
-                "{:?} is not a folder, and downloading its {file} from the hub failed: {error}",
-                self.name
-            ),
-        }
+        repository.find(file).with_context(|| {
+            let name = &self.name;
+            format!("{name:?} is not a folder, and downloading its {file} from the hub failed")
+        })
     }
 
     pub fn path(&self, file: &str) -> Result<PathBuf> {
@@ -101,7 +88,13 @@ impl Checkpoint {
     }
 
     fn lacks(&self, file: &str) -> String {
-        format!("the model {:?} has no {file}", self.name)
+        let is_offline = self.repository.as_ref().is_some_and(Repository::is_offline);
+        let place = if is_offline {
+            " in the cache, and this run is offline"
+        } else {
+            ""
+        };
+        format!("the model {:?} has no {file}{place}", self.name)
     }
 }
 
@@ -109,24 +102,4 @@ impl Checkpoint {
 pub fn read_text(path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-struct DownloadProgress(ProgressBar);
-
-impl ProgressHandler for DownloadProgress {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else {
-            return;
-        };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
-            DownloadEvent::Progress { files } => files
-                .iter()
-                .for_each(|file| self.0.set_position(file.bytes_completed)),
-            DownloadEvent::AggregateProgress {
-                bytes_completed, ..
-            } => self.0.set_position(*bytes_completed),
-            DownloadEvent::Complete => self.0.finish_and_clear(),
-        }
-    }
 }

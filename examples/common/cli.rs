@@ -1,13 +1,12 @@
-//! The flags and progress bars that the model examples have in common.
+//! The flags that the model examples have in common.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_rope::{ConfigReader, RotaryEmbedding, Tower};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::program::DeviceFlag;
+use super::program::{DeviceFlag, tell};
 
 #[derive(clap::Args)]
 pub struct CommonArgs {
@@ -67,17 +66,8 @@ impl CommonArgs {
         }
         let config = reader.read(config_json)?;
         for note in config.notes() {
-            eprintln!("note: {note}");
+            tell(format!("note: {note}"));
         }
         Ok(RotaryEmbedding::new(&config, device)?)
     }
-}
-
-/// A bar on stderr that disappears when it is dropped.
-pub fn progress_bar(label: impl Into<String>, steps: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {elapsed}");
-    ProgressBar::new(steps as u64)
-        .with_style(style.expect("the template is valid"))
-        .with_message(label.into())
-        .with_finish(ProgressFinish::AndClear)
 }

@@ -230,6 +230,13 @@ impl Decoder {
 
     /// Turns the output of [`Self::forward`] into f32 `[1, tokens, vocab]`.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        hidden.apply(&self.lm_head)?.to_dtype(DType::F32)
+        let logits = hidden.apply(&self.lm_head)?.to_dtype(DType::F32)?;
+        if !logits.sum_all()?.to_scalar::<f32>()?.is_finite() {
+            candle_core::bail!(
+                "the logits hold NaN or infinity: the weights are damaged, or overflow {:?}",
+                hidden.dtype()
+            )
+        }
+        Ok(logits)
     }
 }

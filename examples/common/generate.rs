@@ -10,6 +10,7 @@ use candle_rope::RotaryEmbedding;
 
 use super::chat::Chat;
 use super::decoder::Decoder;
+use super::program::tell;
 use super::sequence::{Prompt, Sequence};
 
 const DEFAULT_MAX_TOKENS: usize = 256;
@@ -60,5 +61,5 @@ fn most_likely(logits: &Tensor) -> Result<u32> {
 
 pub fn report_speed(phase: &str, tokens: usize, time: Duration) {
     let speed = tokens as f64 / time.as_secs_f64();
-    eprintln!("{phase}: {tokens} tokens, {speed:.1} tokens/s");
+    tell(format!("{phase}: {tokens} tokens, {speed:.1} tokens/s"));
 }

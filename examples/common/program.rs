@@ -1,5 +1,7 @@
 //! What every example does first and last: choose a device, and report how it ended.
 
+use std::fmt::Display;
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -30,6 +32,14 @@ pub fn exit(outcome: Result<()>) -> ExitCode {
     };
     // Under RUST_BACKTRACE, Candle adds further lines to its messages.
     let message = format!("{error:#}");
-    eprintln!("error: {}", message.lines().next().unwrap_or_default());
+    tell(format!(
+        "error: {}",
+        message.lines().next().unwrap_or_default()
+    ));
     ExitCode::FAILURE
+}
+
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic when nobody reads that.
+pub fn tell(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
 }

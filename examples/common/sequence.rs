@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use candle_core::{D, Tensor};
 use candle_rope::RotaryEmbedding;
 
-use super::cli::progress_bar;
 use super::decoder::Decoder;
 use super::kv_cache::KvCache;
+use super::progress::Progress;
 
 /// Tokens in one forward pass of a long prompt.
 const CHUNK: usize = 512;
@@ -40,13 +40,13 @@ impl<'a> Sequence<'a> {
         let pinned = rope.pinned(next_position)?;
 
         let mut caches = decoder.new_caches()?;
-        let progress = progress_bar("prefill", tokens);
+        let progress = Progress::new("prefill", tokens);
         for start in (0..tokens).step_by(CHUNK) {
             let len = CHUNK.min(tokens - start);
             let rotation = pinned.at(&prompt.position_ids.narrow(D::Minus1, start, len)?)?;
             let x = prompt.embeddings.narrow(1, start, len)?;
             on_chunk(decoder.forward(&x, &rotation, &mut caches)?)?;
-            progress.inc(len as u64);
+            progress.advance(len);
         }
         Ok(Self {
             decoder,

@@ -19,9 +19,13 @@ impl Settings {
     pub fn parse(file_name: &str, text: &str) -> Result<Self> {
         let bytes = text.as_bytes();
         let allow_infinity_and_nan = true;
-        let json = JsonValue::parse(bytes, allow_infinity_and_nan)
-            .map_err(|error| anyhow!("{file_name} is not JSON: {}", error.description(bytes)))?;
-        match to_serde(&json) {
+        let json = match JsonValue::parse(bytes, allow_infinity_and_nan) {
+            Ok(json) => to_serde(&json),
+            // transformers writes 10^30 for a `model_max_length` that has no limit.
+            Err(_) => serde_json::from_str(text)
+                .map_err(|error| anyhow!("{file_name} is not JSON: {error}"))?,
+        };
+        match json {
             Value::Object(values) => Ok(Self {
                 origin: format!("{file_name}: "),
                 values,
@@ -85,8 +89,6 @@ fn to_serde(json: &JsonValue) -> Value {
         JsonValue::Null => Value::Null,
         JsonValue::Bool(flag) => Value::from(*flag),
         JsonValue::Int(number) => Value::from(*number),
-        // transformers writes 10^30 for a `model_max_length` that has no limit.
-        JsonValue::BigInt(number) => Value::from(number.to_string()),
         // `8192.0` must serve as a size.
         JsonValue::Float(number) if *number as i32 as f64 == *number => Value::from(*number as i32),
         JsonValue::Float(number) if number.is_finite() => Value::from(*number),

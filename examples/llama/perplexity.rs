@@ -10,6 +10,7 @@ use candle_rope::RotaryEmbedding;
 
 use crate::common::decoder::Decoder;
 use crate::common::generate::report_speed;
+use crate::common::program::tell;
 use crate::common::sequence::Sequence;
 use crate::text_prompt;
 
@@ -29,7 +30,9 @@ pub fn report(
     );
     let len = max_tokens.map_or(usize::MAX, usize::from).min(found - 1);
     if max_tokens.is_some_and(|wanted| wanted.get() > len) {
-        eprintln!("note: the file has {found} tokens, so only {len} can be scored");
+        tell(format!(
+            "note: the file has {found} tokens, so only {len} can be scored"
+        ));
     }
 
     let started = Instant::now();

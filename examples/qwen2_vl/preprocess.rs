@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_rope::positions::Grid;
-use fast_image_resize::images::Image;
-use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::imageops::{self, FilterType};
+use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 
 use crate::common::checkpoint::Checkpoint;
 use crate::common::settings::Settings;
@@ -99,7 +98,7 @@ impl<'a> Preprocessor<'a> {
     }
 
     /// Brings the area within bounds and both sides to whole merged blocks, near the same shape.
-    fn resize(&self, image: Image<'static>) -> Result<Image<'static>> {
+    fn resize(&self, image: RgbImage) -> Result<RgbImage> {
         let sides = [image.height(), image.width()].map(f64::from);
         let area = |[height, width]: [f64; 2]| height * width;
         let [height, width] = sides;
@@ -126,11 +125,13 @@ impl<'a> Preprocessor<'a> {
 
         // Pillow resizes the width, rounds to 8 bits, and then resizes the height.
         let [height, width] = target.map(|side| side as u32);
-        bicubic(&bicubic(&image, width, image.height())?, width, height)
+        let bicubic = FilterType::CatmullRom;
+        let image = imageops::resize(&image, width, image.height(), bicubic);
+        Ok(imageops::resize(&image, width, height, bicubic))
     }
 
     /// Cuts an image into patches, in the order of `Patches::with_merge_size`.
-    fn patchify(&self, image: Image) -> Result<(Tensor, Grid)> {
+    fn patchify(&self, image: RgbImage) -> Result<(Tensor, Grid)> {
         let (patch, merge) = (self.vision.patch_size, self.vision.merge_size);
         let grid = Grid::from_pixels(image.height() as usize, image.width() as usize, patch)?;
         let (rows, columns) = (grid.rows(), grid.columns());
@@ -149,7 +150,7 @@ impl<'a> Preprocessor<'a> {
 }
 
 /// Reads a PNG or JPEG file as upright RGB, with white behind its transparent parts.
-fn decode(path: &Path) -> Result<Image<'static>> {
+fn decode(path: &Path) -> Result<RgbImage> {
     let mut decoder = ImageReader::open(path)?
         .with_guessed_format()?
         .into_decoder()?;
@@ -169,17 +170,5 @@ fn decode(path: &Path) -> Result<Image<'static>> {
         [red, green, blue].map(|value| 255 - (f32::from(255 - value) * opacity).round() as u8)
     };
     let rgb = image.pixels().flat_map(over_white).collect();
-    Ok(Image::from_vec_u8(
-        image.width(),
-        image.height(),
-        rgb,
-        PixelType::U8x3,
-    )?)
-}
-
-fn bicubic(image: &Image, width: u32, height: u32) -> Result<Image<'static>> {
-    let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom));
-    let mut resized = Image::new(width, height, PixelType::U8x3);
-    Resizer::new().resize(image, &mut resized, &options)?;
-    Ok(resized)
+    RgbImage::from_vec(image.width(), image.height(), rgb).context("its pixels do not fill it")
 }

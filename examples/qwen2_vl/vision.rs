@@ -7,7 +7,7 @@ use candle_rope::positions::{Grid, Patches};
 use candle_rope::{RotaryEmbedding, Rotation};
 
 use crate::common::attention::{Mask, attend};
-use crate::common::cli::progress_bar;
+use crate::common::progress::Progress;
 use crate::common::settings::Settings;
 use crate::preprocess::Images;
 
@@ -162,7 +162,7 @@ impl VisionTower {
             .to_device(kernel.device())?
             .apply(&self.patch_embed)?;
 
-        let progress = progress_bar("images", patches * self.blocks.len());
+        let progress = Progress::new("images", patches * self.blocks.len());
         let mut outputs = Vec::new();
         let mut start = 0;
         for grid in &images.grids {
@@ -176,7 +176,7 @@ impl VisionTower {
                 let mut x = embedded.narrow(0, start, len)?.unsqueeze(0)?;
                 for block in &self.blocks {
                     x = block.forward(&x, &rotation)?;
-                    progress.inc(len as u64);
+                    progress.advance(len);
                 }
                 outputs.push(self.merge(&x)?);
                 start += len;
