@@ -3,7 +3,9 @@
 /// Which two channels of a head turn together.
 ///
 /// The diagrams show eight rotated channels; equal letters form a pair.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Pairing {

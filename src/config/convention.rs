@@ -1,9 +1,9 @@
-//! Conventions that a `config.json` does not state.
+//! Choices that a file does not state.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Which way a pair turns as the position grows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Direction {
@@ -15,7 +15,7 @@ pub enum Direction {
 }
 
 /// Which end of a head is rotated, where only part of it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RotarySlice {
@@ -24,4 +24,15 @@ pub enum RotarySlice {
     Leading,
     /// The last channels, as in DeepSeek V4.
     Trailing,
+}
+
+/// A part of a model that has a rotation of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Tower {
+    /// The language model, or the decoder of an encoder-decoder.
+    Text,
+    /// The image encoder, or the memory attention of a video tracker.
+    Vision,
 }

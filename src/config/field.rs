@@ -7,80 +7,11 @@ use candle_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Origin;
-use super::json::{self, MAX_WHOLE, Object};
-
-/// A JSON object and its place in the config.
-#[derive(Clone, Debug)]
-pub(super) struct Section<'a> {
-    pub object: &'a Object,
-    /// Dotted, and empty for the root.
-    pub path: String,
-    pub origin: Origin,
-}
-
-impl<'a> Section<'a> {
-    pub fn root(object: &'a Object, origin: Origin) -> Self {
-        Self {
-            object,
-            path: String::new(),
-            origin,
-        }
-    }
-
-    /// The value of a key, unless it is missing or null.
-    pub fn get(&self, key: &str) -> Option<Field<'a>> {
-        self.entry(key).filter(|field| !field.value.is_null())
-    }
-
-    /// The value of a key, null included.
-    pub fn entry(&self, key: &str) -> Option<Field<'a>> {
-        Some(Field {
-            value: Cow::Borrowed(self.object.get(key)?),
-            path: self.path_of(key),
-            origin: self.origin,
-        })
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.object.get(key).is_some_and(|value| !value.is_null())
-    }
-
-    pub fn is_null(&self, key: &str) -> bool {
-        self.object.get(key).is_some_and(Value::is_null)
-    }
-
-    /// Every key whose value is not null.
-    pub fn fields(&self) -> impl Iterator<Item = (&'a str, Field<'a>)> {
-        let keys = self.object.keys();
-        keys.filter_map(|key| Some((key.as_str(), self.get(key)?)))
-    }
-
-    /// The object under a key, if that is what the key holds.
-    pub fn child(&self, key: &str) -> Option<Self> {
-        Some(Self {
-            object: self.object.get(key)?.as_object()?,
-            path: self.path_of(key),
-            origin: self.origin,
-        })
-    }
-
-    /// The object under a key that may only hold an object or null.
-    pub fn section(&self, key: &str) -> Result<Option<Self>> {
-        match self.get(key) {
-            Some(field) if !field.value.is_object() => Err(field.must_be("an object")),
-            _ => Ok(self.child(key)),
-        }
-    }
-
-    pub fn path_of(&self, key: &str) -> String {
-        let dot = if self.path.is_empty() { "" } else { "." };
-        format!("{}{dot}{}", self.path, json::printable(key))
-    }
-}
+use super::report::Origin;
+use super::value::{MAX_WHOLE, printable, quote};
 
 #[derive(Clone, Debug)]
-pub(super) struct Field<'a> {
+pub struct Field<'a> {
     pub value: Cow<'a, Value>,
     /// The dotted path of a stated value, the key of a default, or the formula of a derived one.
     pub path: String,
@@ -100,10 +31,11 @@ impl Field<'_> {
         Field::new(self.origin, self.path, self.value.into_owned())
     }
 
-    pub fn agrees_with(&self, other: &Field) -> bool {
-        match (self.value.as_f64(), other.value.as_f64()) {
+    /// Whether this is that value, however a number is written.
+    pub fn holds(&self, value: &Value) -> bool {
+        match (self.value.as_f64(), value.as_f64()) {
             (Some(a), Some(b)) => a == b,
-            _ => self.value == other.value,
+            _ => *self.value == *value,
         }
     }
 
@@ -117,7 +49,7 @@ impl Field<'_> {
     }
 
     pub fn must_be(&self, rule: impl Display) -> Error {
-        let got = json::quote(&self.value);
+        let got = quote(&self.value);
         self.error(format_args!("must be {rule}, got {got}"))
     }
 
@@ -153,7 +85,7 @@ impl Field<'_> {
 
     /// One of the variants of an enum.
     pub fn variant<T: DeserializeOwned>(&self) -> Result<T> {
-        let name = Value::from(json::printable(self.text()?));
+        let name = Value::from(printable(self.text()?));
         T::deserialize(name).map_err(|error| self.error(format_args!("is an {error}")))
     }
 

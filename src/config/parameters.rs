@@ -6,10 +6,12 @@ use candle_core::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
-use super::Origin;
-use super::field::Section;
-use super::json::{Document, Object, number};
-use super::keys::{self, RopeType};
+use super::json::document::Document;
+use super::json::parameter_object::layer_entries;
+use super::json::section::Section;
+use super::report::Origin;
+use super::scaling::{self, RopeType};
+use super::value::{Object, number};
 use crate::{AxialLayout, MropeLayout};
 
 /// A `rope_parameters` object: a rope type and its keys, or one such object per layer type.
@@ -32,18 +34,18 @@ use crate::{AxialLayout, MropeLayout};
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(transparent)]
-pub struct RopeParameters(pub(super) Object);
+pub struct RopeParameters(Object);
 
 impl RopeParameters {
     /// No scaling. Unlike [`default`](Self::default), which states nothing, this switches off
     /// the scaling of a config that it is laid over.
     pub fn unscaled() -> Self {
-        Self::of_type(RopeType::Default)
+        Self::of_type("default")
     }
 
     /// Position interpolation: every frequency is divided by `factor`.
     pub fn linear(factor: f64) -> Self {
-        Self::of_type(RopeType::Linear).with_factor(factor)
+        Self::of_type("linear").with_factor(factor)
     }
 
     /// Dynamic NTK scaling: the base grows once a sequence outgrows `max_position_embeddings`.
@@ -51,30 +53,30 @@ impl RopeParameters {
     /// Without a file to take that length from, state it with
     /// [`with_original_max_position_embeddings`](Self::with_original_max_position_embeddings).
     pub fn dynamic(factor: f64) -> Self {
-        Self::of_type(RopeType::Dynamic).with_factor(factor)
+        Self::of_type("dynamic").with_factor(factor)
     }
 
     /// Fixed NTK-aware scaling: a base of `theta * alpha^(d / (d - 2))` at every length.
     pub fn ntk(alpha: f64) -> Self {
-        Self::of_type(RopeType::Dynamic).with("alpha", number(alpha))
+        Self::of_type("dynamic").with("alpha", number(alpha))
     }
 
     /// YaRN, for a context `factor` times as long as the trained one.
     pub fn yarn(factor: f64) -> Self {
-        Self::of_type(RopeType::Yarn).with_factor(factor)
+        Self::of_type("yarn").with_factor(factor)
     }
 
     /// LongRoPE, with a divisor for each pair within the trained length and another beyond it.
     pub fn longrope(short_factor: &[f64], long_factor: &[f64]) -> Self {
         let list = |divisors: &[f64]| Value::from_iter(divisors.iter().copied().map(number));
-        Self::of_type(RopeType::LongRope)
+        Self::of_type("longrope")
             .with("short_factor", list(short_factor))
             .with("long_factor", list(long_factor))
     }
 
     /// Llama 3.1's scaling.
     pub fn llama3(factor: f64, low_freq_factor: f64, high_freq_factor: f64) -> Self {
-        Self::of_type(RopeType::Llama3)
+        Self::of_type("llama3")
             .with_factor(factor)
             .with("low_freq_factor", number(low_freq_factor))
             .with("high_freq_factor", number(high_freq_factor))
@@ -82,12 +84,12 @@ impl RopeParameters {
 
     /// Gemma 4's scheme: pairs span the whole head, and only the fastest `fraction` of them turn.
     pub fn proportional(fraction: f64) -> Self {
-        Self::of_type(RopeType::Proportional).with_partial_rotary_factor(fraction)
+        Self::of_type("proportional").with_partial_rotary_factor(fraction)
     }
 
     /// Axial RoPE, for a grid of patches.
     pub fn axial(layout: AxialLayout) -> Self {
-        Self::of_type(RopeType::Axial).with("axial_layout", json!(layout))
+        Self::of_type("axial").with("axial_layout", json!(layout))
     }
 
     /// Sets `rope_theta`, the base of the frequencies.
@@ -158,12 +160,22 @@ impl RopeParameters {
         merge(&mut self.0, other.0);
     }
 
+    /// The layer types that have parameters of their own.
+    pub(super) fn layer_types(&self) -> Vec<&str> {
+        let section = self.section();
+        layer_entries(&section).map(|(name, _)| name).collect()
+    }
+
+    pub(super) fn is_flat(&self) -> bool {
+        self.layer_types().is_empty()
+    }
+
     pub(super) fn section(&self) -> Section<'_> {
         Section::root(&self.0, Origin::Override)
     }
 
-    fn of_type(rope_type: RopeType) -> Self {
-        Self::default().with("rope_type", json!(rope_type))
+    fn of_type(rope_type: &str) -> Self {
+        Self::default().with("rope_type", rope_type)
     }
 
     fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
@@ -175,13 +187,13 @@ impl RopeParameters {
         object.values_mut().for_each(normalize_numbers);
         let parameters = Self(object);
         let flat = parameters.section();
-        let nested = keys::layer_entries(&flat).map(|(_, entry)| entry);
+        let nested = layer_entries(&flat).map(|(_, entry)| entry);
         for section in nested.chain([flat.clone()]) {
             for (key, field) in section.fields() {
-                keys::check(key, &field)?;
+                scaling::check(key, &field)?;
             }
             if let Some(name) = section.get("rope_type").or_else(|| section.get("type")) {
-                RopeType::read(&name)?;
+                RopeType::named_by(&name)?;
             }
         }
         Ok(parameters)

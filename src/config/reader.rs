@@ -3,22 +3,14 @@
 use std::sync::Arc;
 
 use candle_core::Result;
-use serde::Serialize;
 
-use super::json::Document;
-use super::resolve::Request;
-use super::{RopeConfig, RopeParameters};
-
-/// A part of a model that has a rotation of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Tower {
-    /// The language model, or the decoder of an encoder-decoder.
-    Text,
-    /// The image encoder, or the memory attention of a video tracker.
-    Vision,
-}
+use super::convention::Tower;
+use super::json::document::Document;
+use super::limits::MAX_BYTES;
+use super::overrides::Overrides;
+use super::parameters::RopeParameters;
+use super::request::{Request, Source};
+use super::rope_config::RopeConfig;
 
 /// Reads a `config.json` where [`RopeConfig::from_json`] is not enough.
 ///
@@ -36,12 +28,12 @@ pub enum Tower {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct ConfigReader {
-    request: Request,
+    overrides: Overrides,
 }
 
 impl ConfigReader {
     /// The size of the largest file that is read.
-    pub const MAX_BYTES: usize = 16 << 20;
+    pub const MAX_BYTES: usize = MAX_BYTES;
 
     /// A reader of the text tower, or of the only tower of a vision model.
     pub fn new() -> Self {
@@ -50,34 +42,47 @@ impl ConfigReader {
 
     /// Reads this tower, and fails if the model has none.
     pub fn tower(mut self, tower: Tower) -> Self {
-        self.request.tower = Some(tower);
+        self.overrides.tower = Some(tower);
         self
     }
 
     /// Follows the conventions and defaults of a known `model_type`, such as `"llama"`, instead
     /// of those that the file names.
     pub fn convention(mut self, model_type: impl Into<String>) -> Self {
-        self.request.convention = Some(model_type.into());
+        self.overrides.convention = Some(model_type.into());
         self
     }
 
     /// States the head size, for a file that keeps it under a key of its own.
     pub fn head_dim(mut self, head_dim: usize) -> Self {
-        self.request.set("head_dim", head_dim);
+        self.overrides.head_dim = Some(head_dim);
         self
     }
 
     /// Like [`RopeConfig::with_parameters`], but also for a file that is incomplete without them.
     pub fn parameters(mut self, parameters: RopeParameters) -> Self {
-        self.request.parameters.merge(parameters);
+        self.overrides.parameters.merge(parameters);
         self
     }
 
     /// Resolves the bytes or text of a `config.json`.
     pub fn read(&self, json: impl AsRef<[u8]>) -> Result<RopeConfig> {
-        RopeConfig::resolve(Request {
-            document: Some(Arc::new(Document::parse(json.as_ref())?)),
-            ..self.request.clone()
-        })
+        self.run(Source::Json(Arc::new(Document::parse(json.as_ref())?)))
+    }
+
+    fn run(&self, source: Source) -> Result<RopeConfig> {
+        let overrides = self.overrides.clone();
+        RopeConfig::run(Request { source, overrides })
+    }
+}
+
+/// Reading a file.
+impl RopeConfig {
+    /// Reads a whole Hugging Face `config.json` and picks its text tower.
+    ///
+    /// Fails on an unknown `model_type`, on a model whose RoPE cannot be expressed, and on a
+    /// missing or bad value. [`ConfigReader`] reads vision towers and unknown models.
+    pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
+        ConfigReader::new().read(json)
     }
 }

@@ -1,6 +1,8 @@
 //! NTK-aware scaling: a larger base, which leaves the fastest pair alone and slows the slowest
 //! by `alpha`.
 
+use super::Scaling;
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Dynamic {
     pub rotary_dim: usize,
@@ -17,8 +19,8 @@ pub(crate) enum Alpha {
     },
 }
 
-impl Dynamic {
-    pub fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
+impl Scaling for Dynamic {
+    fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
         let alpha = match self.alpha {
             Alpha::Fixed(alpha) => alpha,
             Alpha::Growing { factor, max_len } => {
@@ -30,9 +32,11 @@ impl Dynamic {
         frequency * alpha.powf(-2.0 * pair as f64 / span as f64)
     }
 
-    pub fn has_grown(&self, seq_len: usize) -> bool {
-        // A lone pair is the fastest one, which never changes.
-        self.rotary_dim > 2
-            && matches!(self.alpha, Alpha::Growing { max_len, .. } if seq_len > max_len)
+    fn regime(&self, seq_len: usize) -> usize {
+        match self.alpha {
+            // A lone pair is the fastest one, which never changes.
+            Alpha::Growing { max_len, .. } if seq_len > max_len && self.rotary_dim > 2 => seq_len,
+            Alpha::Growing { .. } | Alpha::Fixed(_) => 0,
+        }
     }
 }

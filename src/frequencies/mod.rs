@@ -4,10 +4,12 @@
 
 pub(crate) mod axial;
 pub(crate) mod dynamic;
+pub(crate) mod linear;
 pub(crate) mod llama3;
 pub(crate) mod longrope;
 pub(crate) mod mrope;
 pub(crate) mod proportional;
+mod scaling;
 mod spec;
 pub(crate) mod yarn;
 
@@ -15,7 +17,8 @@ use candle_core::{Result, bail};
 
 pub use axial::AxialLayout;
 pub use mrope::MropeLayout;
-pub(crate) use spec::{LengthSwitch, Scaling, Spec};
+pub(crate) use scaling::Scaling;
+pub(crate) use spec::{LengthSwitch, Spec};
 
 /// Far above any real frequency, and low enough that no position overflows an angle.
 const MAX_FREQUENCY: f64 = 1e12;

@@ -1,40 +1,11 @@
 //! One checked rotation, as a function of the sequence length.
 
+use std::sync::Arc;
+
 use candle_core::Result;
 
-use super::Frequencies;
-use super::dynamic::Dynamic;
-use super::llama3::Llama3;
-use super::longrope::LongRope;
-use super::proportional::Proportional;
-use super::yarn::Yarn;
+use super::{Frequencies, Scaling};
 use crate::Pairing;
-
-/// How a rope type changes the unscaled frequencies.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Scaling {
-    None,
-    Linear { factor: f64 },
-    Dynamic(Dynamic),
-    Yarn(Yarn),
-    LongRope(LongRope),
-    Llama3(Llama3),
-    Proportional(Proportional),
-}
-
-impl Scaling {
-    fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
-        match self {
-            Self::None => frequency,
-            Self::Linear { factor } => frequency / factor,
-            Self::Dynamic(dynamic) => dynamic.scale(pair, frequency, seq_len),
-            Self::Yarn(yarn) => yarn.scale(pair, frequency),
-            Self::LongRope(longrope) => longrope.scale(pair, frequency, seq_len),
-            Self::Llama3(llama3) => llama3.scale(frequency),
-            Self::Proportional(proportional) => proportional.scale(pair, frequency),
-        }
-    }
-}
 
 /// A value that changes once the sequence is longer than `threshold`.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,8 +35,9 @@ impl<T: PartialEq> LengthSwitch<T> {
         }
     }
 
-    fn has_changed(&self, seq_len: usize) -> bool {
-        seq_len > self.threshold && self.short != self.long
+    /// 1 where the value differs from that of a short sequence, and otherwise 0.
+    pub fn regime(&self, seq_len: usize) -> usize {
+        usize::from(seq_len > self.threshold && self.short != self.long)
     }
 }
 
@@ -80,7 +52,8 @@ pub(crate) struct Spec {
     pub sign: f64,
     pub max_position_embeddings: Option<usize>,
     pub unscaled: Frequencies,
-    pub scaling: Scaling,
+    /// Applied one after another.
+    pub scalings: Vec<Arc<dyn Scaling>>,
     pub attention_factor: LengthSwitch<f64>,
 }
 
@@ -88,8 +61,10 @@ impl Spec {
     /// The frequencies for a sequence whose largest position is `seq_len - 1`.
     pub fn frequencies(&self, seq_len: usize) -> Frequencies {
         let mut frequencies = self.unscaled.clone();
-        for (pair, frequency) in frequencies.inv_freq.iter_mut().enumerate() {
-            *frequency = self.scaling.scale(pair, *frequency, seq_len);
+        for scaling in &self.scalings {
+            for (pair, frequency) in frequencies.inv_freq.iter_mut().enumerate() {
+                *frequency = scaling.scale(pair, *frequency, seq_len);
+            }
         }
         frequencies.attention_factor = *self.attention_factor.at(seq_len);
         frequencies
@@ -101,11 +76,8 @@ impl Spec {
 
     /// A key that two lengths share when they have the same frequencies; 0 for those of length 1.
     pub fn regime(&self, seq_len: usize) -> usize {
-        match &self.scaling {
-            Scaling::Dynamic(dynamic) if dynamic.has_grown(seq_len) => seq_len,
-            Scaling::LongRope(longrope) if longrope.divisors.has_changed(seq_len) => 1,
-            _ => usize::from(self.attention_factor.has_changed(seq_len)),
-        }
+        let regimes = self.scalings.iter().map(|scaling| scaling.regime(seq_len));
+        regimes.fold(self.attention_factor.regime(seq_len), usize::max)
     }
 
     /// Fails if values that are each valid combine into an unusable frequency or factor.

@@ -8,13 +8,14 @@ mod layers;
 mod mrope;
 mod refused;
 mod row;
+mod setters;
 mod shared;
 mod text;
 mod vision;
 
 pub(super) use containers::{Container, Part};
-pub(super) use layers::{FULL, Flat, LayerType, OwnHead, Pattern, Rotated, SLIDING, Slot};
-pub(super) use row::{Axes, Family, Head, Switch, Width};
+pub(super) use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated};
+pub(super) use row::{Channels, Family, Head, Switch};
 
 /// For a file without a `model_type`: Llama, with the older spellings that are unambiguous.
 pub(super) static UNTYPED: Family = row::family("").generic().channels(None).keys(&[

@@ -4,16 +4,18 @@ use std::sync::LazyLock;
 
 use candle_core::{Result, bail};
 
-use super::families::{self, Axes, Container, Family, Known, Part};
-use super::field::Section;
-use super::json::{Object, printable};
-use super::ledger::{Ledger, is_about_rope};
-use super::resolve::Request;
-use super::{NoteKind, Tower};
+use super::families::{self, Container, Family, Known, Part};
+use super::section::{Section, is_about_rope};
+use crate::config::convention::Tower;
+use crate::config::overrides::Overrides;
+use crate::config::report::{NoteKind, Origin};
+use crate::config::stated::Axes;
+use crate::config::usage::Usage;
+use crate::config::value::{Object, printable};
 
 static EMPTY: LazyLock<Object> = LazyLock::new(Object::new);
 
-pub(super) struct Located<'a> {
+pub struct Located<'a> {
     pub section: Section<'a>,
     pub family: &'static Family,
     pub model_type: Option<&'static str>,
@@ -24,7 +26,14 @@ pub(super) struct Located<'a> {
 }
 
 impl<'a> Located<'a> {
-    pub fn untyped(section: Section<'a>, family: &'static Family) -> Self {
+    pub fn in_code() -> Self {
+        Self::untyped(
+            Section::root(&EMPTY, Origin::File),
+            &families::BUILT_IN_CODE,
+        )
+    }
+
+    fn untyped(section: Section<'a>, family: &'static Family) -> Self {
         Self {
             section,
             family,
@@ -35,18 +44,14 @@ impl<'a> Located<'a> {
     }
 }
 
-pub(super) fn locate<'a>(
-    root: Section<'a>,
-    request: &Request,
-    ledger: &Ledger,
-) -> Result<Located<'a>> {
+pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Result<Located<'a>> {
     let mut search = Search {
         at: Located::untyped(root, &families::UNTYPED),
-        tower: request.tower,
-        ledger,
+        tower: overrides.tower,
+        usage,
     };
     let mut convention = None;
-    let mut name = match &request.convention {
+    let mut name = match &overrides.convention {
         None => search.stated_type()?,
         Some(name) => match families::find(name) {
             None => bail!(
@@ -79,7 +84,7 @@ pub(super) fn locate<'a>(
 struct Search<'a, 'b> {
     at: Located<'a>,
     tower: Option<Tower>,
-    ledger: &'b Ledger,
+    usage: &'b Usage,
 }
 
 impl<'a> Search<'a, '_> {
@@ -87,7 +92,7 @@ impl<'a> Search<'a, '_> {
         let Some(field) = self.at.section.get("model_type") else {
             return Ok(None);
         };
-        self.ledger.mark_used(&field);
+        self.usage.mark_used(&field);
         // A config class without a type of its own is saved with an empty one.
         Ok(Some(field.text()?.to_owned()).filter(|name| !name.is_empty()))
     }
@@ -148,7 +153,7 @@ impl<'a> Search<'a, '_> {
             let message = format!(
                 "{path} is missing, so the keys beside it are used; transformers ignores them"
             );
-            self.ledger.note(NoteKind::Departure, &path, message);
+            self.usage.note(NoteKind::Departure, &path, message);
         }
         has_text_keys || part.may_be_flat
     }
@@ -170,7 +175,7 @@ impl<'a> Search<'a, '_> {
     }
 
     fn finish(mut self, name: &'static str, family: &'static Family) -> Result<Located<'a>> {
-        let is_vision = matches!(family.axes, Axes::Axial(_));
+        let is_vision = matches!(family.rules.axes, Axes::Axial(_));
         if let Some(tower) = self.tower
             && is_vision != (tower == Tower::Vision)
         {
@@ -185,7 +190,7 @@ impl<'a> Search<'a, '_> {
         if let Some(stated) = self.stated_type()?.filter(|stated| stated != name) {
             let (path, stated) = (self.at.section.path_of("model_type"), printable(&stated));
             let message = format!("{path} {stated:?} is read with the conventions of {name}");
-            self.ledger.note(NoteKind::Reminder, &path, message);
+            self.usage.note(NoteKind::Reminder, &path, message);
         }
         self.finish(name, family)
     }
@@ -206,7 +211,7 @@ impl<'a> Search<'a, '_> {
             bail!("a vision tower needs a {path}, or rope_parameters with a rope_type of axial")
         }
         let message = format!("{path} is missing, so Llama's conventions are assumed");
-        self.ledger.note(NoteKind::Reminder, &path, message);
+        self.usage.note(NoteKind::Reminder, &path, message);
         Ok(self.at)
     }
 

@@ -1,6 +1,6 @@
 //! Composite models, and where each keeps its towers.
 
-use super::row::setters;
+use super::setters::setters;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Container {

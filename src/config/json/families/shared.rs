@@ -75,7 +75,7 @@ pub const DOTS3: &[LayerType] = &[
         .own_head(OwnHead::SlidingLatent)
         .takes_flat(),
 ];
-pub const DOTS3_PATTERN: Pattern = pattern(4, |slot| match (slot.index, slot.phase()) {
+pub const DOTS3_PATTERN: Pattern = pattern(4, |place| match (place.index, place.phase()) {
     (0, _) | (_, 1) => INDEXED,
     _ => SLIDING,
 });
@@ -95,7 +95,7 @@ pub const LFM3: &[LayerType] = &[
     layer(FULL, 1e6).preset(r#"{"rope_type": "proportional", "partial_rotary_factor": 0.5}"#),
     layer(SLIDING, 1e6).preset(r#"{"rope_theta": 1e4}"#),
 ];
-pub const LFM3_PATTERN: Pattern = pattern(4, |slot| match (slot.index, slot.phase()) {
+pub const LFM3_PATTERN: Pattern = pattern(4, |place| match (place.index, place.phase()) {
     (_, 2) => FULL,
     (1.., 0) => SLIDING,
     _ => CONV,
@@ -125,14 +125,16 @@ pub const STEP3: &[LayerType] = &[
 ];
 
 pub const QWEN3_NEXT_PATTERN: Pattern = linear_then_full(4).key("full_attention_interval");
-pub const QWEN4_PATTERN: Pattern =
-    pattern(4, |slot| if slot.ends_period() { INDEXED } else { LINEAR })
-        .key("full_attention_interval");
+pub const QWEN4_PATTERN: Pattern = pattern(
+    4,
+    |place| if place.ends_period() { INDEXED } else { LINEAR },
+)
+.key("full_attention_interval");
 
 /// `c c A c A c`
-pub fn between_convolutions(slot: Slot, attention: &'static str) -> &'static str {
-    let is_inner = slot.index > 0 && !slot.is_last();
-    if is_inner && slot.phase() == 0 {
+pub fn between_convolutions(place: Place, attention: &'static str) -> &'static str {
+    let is_inner = place.index > 0 && !place.is_last();
+    if is_inner && place.phase() == 0 {
         attention
     } else {
         CONV

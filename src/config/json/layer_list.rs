@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use candle_core::{Result, bail};
 
-use super::families::{FULL, Pattern, Rotated, SLIDING, Slot};
-use super::field::{Field, Section};
-use super::json::printable;
-use super::resolve::Model;
-use super::{MAX_LAYERS, Origin};
+use super::families::{Pattern, Place, Rotated};
+use super::section::Section;
+use super::tower_config::TowerConfig;
+use crate::config::field::Field;
+use crate::config::limits::MAX_LAYERS;
+use crate::config::report::Origin;
+use crate::config::stated::{FULL, SLIDING};
+use crate::config::value::printable;
 
 /// The keys of `per_layer_config` that bear on the rotation.
 const PER_LAYER_KEYS: &[&str] = &[
@@ -21,21 +24,28 @@ const PER_LAYER_KEYS: &[&str] = &[
 ];
 
 /// Values that a config gives to a single layer, by key.
-pub(super) type OwnValues = Vec<(&'static str, Field<'static>)>;
+pub type OwnValues = Vec<(&'static str, Field<'static>)>;
 
 #[derive(Clone, Default)]
-pub(super) struct Layer {
+pub struct Layer {
     pub layer_type: Option<String>,
     pub own_values: OwnValues,
     pub is_skipped: bool,
 }
 
 /// The layers, with their types as stated or else as the family's pattern gives them.
-pub(super) fn typed_layers(model: &Model) -> Result<Vec<Layer>> {
-    let pattern = &model.family.pattern;
-    let count = model.read("num_hidden_layers");
+pub fn typed_layers(config: &TowerConfig) -> Result<Vec<Layer>> {
+    let pattern = &config.family.pattern;
+    let count = match &config.overrides.layer_types {
+        Some(types) => Some(Field::new(
+            Origin::Override,
+            "num_hidden_layers",
+            types.len(),
+        )),
+        None => config.read("num_hidden_layers"),
+    };
     let count = count.map(|field| field.whole(0, MAX_LAYERS)).transpose()?;
-    let mut types = match stated_types(model)? {
+    let mut types = match stated_types(config)? {
         Some((field, mut types)) => {
             let count = count.unwrap_or(types.len());
             if types.len() < count || (types.len() > count && !pattern.allows_extra_layers) {
@@ -45,8 +55,8 @@ pub(super) fn typed_layers(model: &Model) -> Result<Vec<Layer>> {
             types
         }
         None => {
-            let count = count.unwrap_or(model.family.layer_count);
-            match default_types(model, pattern, count)? {
+            let count = count.unwrap_or(config.family.layer_count);
+            match default_types(config, pattern, count)? {
                 Some(types) => types,
                 None => return Ok(vec![Layer::default(); count]),
             }
@@ -62,13 +72,15 @@ pub(super) fn typed_layers(model: &Model) -> Result<Vec<Layer>> {
     Ok(types.into_iter().map(layer).collect())
 }
 
-fn stated_types<'a>(model: &Model<'a>) -> Result<Option<(Field<'a>, Vec<String>)>> {
-    if let Some(field) = model.read("layer_types") {
+fn stated_types<'a>(config: &TowerConfig<'a>) -> Result<Option<(Field<'a>, Vec<String>)>> {
+    let overridden = config.overrides.layer_types.as_deref();
+    let overridden = overridden.map(|types| Field::new(Origin::Override, "layer_types", types));
+    if let Some(field) = overridden.or_else(|| config.read("layer_types")) {
         let types = field.list(MAX_LAYERS, |item| item.text().map(str::to_owned))?;
         return Ok(Some((field, types)));
     }
-    if let Some((key, [if_zero, otherwise])) = model.family.pattern.older_list
-        && let Some(field) = model.read(key)
+    if let Some((key, [if_zero, otherwise])) = config.family.pattern.older_list
+        && let Some(field) = config.read(key)
     {
         let name = |item: Field| {
             let is_zero = item.value.is_null() || item.non_negative()? == 0.0;
@@ -80,11 +92,15 @@ fn stated_types<'a>(model: &Model<'a>) -> Result<Option<(Field<'a>, Vec<String>)
     Ok(None)
 }
 
-fn default_types(model: &Model, pattern: &Pattern, count: usize) -> Result<Option<Vec<String>>> {
+fn default_types(
+    config: &TowerConfig,
+    pattern: &Pattern,
+    count: usize,
+) -> Result<Option<Vec<String>>> {
     let Some(type_of) = pattern.type_of else {
         return Ok(None);
     };
-    let period = match pattern.period_key.and_then(|key| model.read(key)) {
+    let period = match pattern.period_key.and_then(|key| config.read(key)) {
         // EXAONE 4 spells out one period, as in "LLLG".
         Some(field) if field.value.as_str().is_some_and(is_local_then_global) => {
             field.text()?.len()
@@ -92,14 +108,14 @@ fn default_types(model: &Model, pattern: &Pattern, count: usize) -> Result<Optio
         Some(field) => field.count()?,
         None => pattern.period,
     };
-    let (dense, dense_period) = dense_prefix(model)?;
-    let slot = |index: usize| match index.checked_sub(dense) {
-        Some(index) => Slot {
+    let (dense, dense_period) = dense_prefix(config)?;
+    let place = |index: usize| match index.checked_sub(dense) {
+        Some(index) => Place {
             index,
             count: count - dense,
             period,
         },
-        None => Slot {
+        None => Place {
             index,
             count: dense,
             period: dense_period,
@@ -107,7 +123,7 @@ fn default_types(model: &Model, pattern: &Pattern, count: usize) -> Result<Optio
     };
     Ok(Some(
         (0..count)
-            .map(|index| type_of(slot(index)).to_owned())
+            .map(|index| type_of(place(index)).to_owned())
             .collect(),
     ))
 }
@@ -117,20 +133,20 @@ fn is_local_then_global(period: &str) -> bool {
 }
 
 /// The number of leading dense layers that follow a pattern of their own, and its period.
-fn dense_prefix(model: &Model) -> Result<(usize, usize)> {
-    if model.family.rotated != Rotated::SlidingOrDense {
+fn dense_prefix(config: &TowerConfig) -> Result<(usize, usize)> {
+    if config.family.rotated != Rotated::SlidingOrDense {
         return Ok((0, 1));
     }
-    let dense = model.read("first_k_dense_replace");
+    let dense = config.read("first_k_dense_replace");
     let dense = dense.map_or(Ok(0), |field| field.whole(0, MAX_LAYERS))?;
     Ok((
         dense,
-        model.count_or("prefix_dense_sliding_window_pattern", 1)?,
+        config.count_or("prefix_dense_sliding_window_pattern", 1)?,
     ))
 }
 
 /// Marks the attention layers that the model runs without a rotation.
-pub(super) fn skip_layers(model: &Model, layers: &mut [Layer]) -> Result<()> {
+pub fn skip_layers(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
     let count = layers.len();
     let is_sliding = |index: usize| layers[index].layer_type.as_deref() == Some(SLIDING);
     let by_rule = |rule: &dyn Fn(usize) -> bool| (0..count).map(rule).collect();
@@ -141,13 +157,13 @@ pub(super) fn skip_layers(model: &Model, layers: &mut [Layer]) -> Result<()> {
             .map_or(item.non_negative(), |b| Ok(b.into()))?
             != 0.0)
     };
-    let rotated: Vec<bool> = match model.family.rotated {
+    let rotated: Vec<bool> = match config.family.rotated {
         Rotated::All => return Ok(()),
-        Rotated::SlidingIfWindowed if model.tower.is_null("sliding_window") => return Ok(()),
+        Rotated::SlidingIfWindowed if config.section.is_null("sliding_window") => return Ok(()),
         Rotated::Sliding | Rotated::SlidingIfWindowed => by_rule(&is_sliding),
         Rotated::SlidingOrDense => {
-            let (prefix, period) = dense_prefix(model)?;
-            let dense = per_layer(model, "mlp_layer_types", count, |item| {
+            let (prefix, period) = dense_prefix(config)?;
+            let dense = per_layer(config, "mlp_layer_types", count, |item| {
                 Ok(item.text()? == "dense")
             })?;
             let dense = dense.unwrap_or_else(|| by_rule(&|index| index < prefix));
@@ -155,12 +171,12 @@ pub(super) fn skip_layers(model: &Model, layers: &mut [Layer]) -> Result<()> {
         }
         Rotated::ByNoRopeLayers => {
             // Despite the name, 1 stands for a layer that is rotated.
-            let flags = per_layer(model, "no_rope_layers", count, is_set)?;
-            let interval = model.count_or("no_rope_layer_interval", 4)?;
+            let flags = per_layer(config, "no_rope_layers", count, is_set)?;
+            let interval = config.count_or("no_rope_layer_interval", 4)?;
             flags.unwrap_or_else(|| by_rule(&|index| !(index + 1).is_multiple_of(interval)))
         }
         Rotated::ByLayerTheta { skips_every } => {
-            let flags = per_layer(model, "layer_rope_theta", count, is_set)?;
+            let flags = per_layer(config, "layer_rope_theta", count, is_set)?;
             let is_kept =
                 |index: usize| skips_every.is_none_or(|n| !(count - 1 - index).is_multiple_of(n));
             flags.unwrap_or_else(|| by_rule(&is_kept))
@@ -172,34 +188,33 @@ pub(super) fn skip_layers(model: &Model, layers: &mut [Layer]) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn read_own_values(model: &Model, layers: &mut [Layer]) -> Result<()> {
+pub fn read_own_values(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
     let count = layers.len();
-    for (index, section) in per_layer_configs(model, count)? {
-        model.ledger.audit_tower(&section);
+    for (index, section) in per_layer_configs(config, count)? {
         let stated = PER_LAYER_KEYS
             .iter()
             .filter_map(|&key| Some((key, section.get(key)?)));
         for (key, field) in stated {
             field.positive()?;
-            model.ledger.mark_used(&field);
+            config.usage.mark_used(&field);
             layers[index].own_values.push((key, field.into_owned()));
         }
     }
-    for &(key, list_key) in model.family.lists {
-        if !model
-            .tower
+    for &(key, list_key) in config.family.lists {
+        if !config
+            .section
             .get(list_key)
             .is_some_and(|list| list.value.is_array())
         {
             continue;
         }
-        let items = per_layer(model, list_key, count, |item| Ok(item.into_owned()))?;
+        let items = per_layer(config, list_key, count, |item| Ok(item.into_owned()))?;
         for (layer, item) in layers.iter_mut().zip(items.unwrap_or_default()) {
             layer.own_values.push((key, item));
         }
     }
-    if model.family.scales_listed_layers
-        && let Some(field) = model.read("rope_scaling_layers")
+    if config.family.scales_listed_layers
+        && let Some(field) = config.read("rope_scaling_layers")
     {
         let mut is_scaled = vec![false; count];
         for index in field.list(MAX_LAYERS, |item| item.whole(0, MAX_LAYERS))? {
@@ -219,9 +234,12 @@ pub(super) fn read_own_values(model: &Model, layers: &mut [Layer]) -> Result<()>
     Ok(())
 }
 
-fn per_layer_configs<'a>(model: &Model<'a>, count: usize) -> Result<BTreeMap<usize, Section<'a>>> {
+fn per_layer_configs<'a>(
+    config: &TowerConfig<'a>,
+    count: usize,
+) -> Result<BTreeMap<usize, Section<'a>>> {
     let mut sections = BTreeMap::new();
-    let Some(all) = model.tower.section("per_layer_config")? else {
+    let Some(all) = config.section.section("per_layer_config")? else {
         return Ok(sections);
     };
     for key in all.object.keys() {
@@ -237,12 +255,12 @@ fn per_layer_configs<'a>(model: &Model<'a>, count: usize) -> Result<BTreeMap<usi
 
 /// A list with an item for each layer. It may run on, for layers that predict further tokens.
 fn per_layer<T>(
-    model: &Model,
+    config: &TowerConfig,
     key: &str,
     count: usize,
     read: impl Fn(Field) -> Result<T>,
 ) -> Result<Option<Vec<T>>> {
-    let Some(field) = model.read(key) else {
+    let Some(field) = config.read(key) else {
         return Ok(None);
     };
     match field.list(MAX_LAYERS, read)? {

@@ -4,17 +4,11 @@ use candle_core::{Result, bail};
 use jiter::{Jiter, JiterError, Peek};
 use serde_json::Value;
 
-use super::ConfigReader;
+use crate::config::limits::{MAX_BYTES, MAX_CONFLICTS, MAX_DEPTH};
+use crate::config::value::{Object, number, printable, quote};
 
-pub(super) type Object = serde_json::Map<String, Value>;
-
-const MAX_DEPTH: usize = 64;
-const MAX_CONFLICTS: usize = 1000;
-/// Up to here an `f64` holds every whole number.
-pub(super) const MAX_WHOLE: f64 = (1u64 << 53) as f64;
-
-#[derive(Debug, Default)]
-pub(super) struct Document {
+#[derive(Debug)]
+pub struct Document {
     pub root: Object,
     /// The paths of keys that are given twice with different values. As in Python, the last wins.
     pub conflicts: Vec<String>,
@@ -22,8 +16,8 @@ pub(super) struct Document {
 
 impl Document {
     pub fn parse(json: &[u8]) -> Result<Self> {
-        if json.len() > ConfigReader::MAX_BYTES {
-            let (limit, got) = (ConfigReader::MAX_BYTES >> 20, json.len());
+        if json.len() > MAX_BYTES {
+            let (limit, got) = (MAX_BYTES >> 20, json.len());
             bail!("a config may be at most {limit} MiB, got {got} bytes or more")
         }
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
@@ -123,41 +117,7 @@ impl Builder<'_> {
     }
 }
 
-/// A number in one form, so that `8192.0` equals `8192`. JSON has no NaN or infinity, so those
-/// become their names, which every key that needs a number refuses.
-pub(super) fn number(x: f64) -> Value {
-    match x {
-        f64::INFINITY => "Infinity".into(),
-        f64::NEG_INFINITY => "-Infinity".into(),
-        _ if x.is_nan() => "NaN".into(),
-        _ if x.fract() == 0.0 && x.abs() <= MAX_WHOLE => (x as i64).into(),
-        _ => x.into(),
-    }
-}
-
 /// Parses an object from the table of families, all of which the tests load.
-pub(super) fn literal(json: &str) -> Result<Object> {
+pub fn literal(json: &str) -> Result<Object> {
     Ok(Document::parse(json.as_bytes())?.root)
-}
-
-/// A value as an error message shows it.
-pub(super) fn quote(value: &Value) -> String {
-    printable(&value.to_string())
-}
-
-/// Text from a file, made fit for a one-line message.
-pub(super) fn printable(text: &str) -> String {
-    const MAX_CHARS: usize = 80;
-    let mut chars = text.chars();
-    let mut shown = String::new();
-    for c in chars.by_ref().take(MAX_CHARS) {
-        match c {
-            '"' | '\'' | '\\' => shown.push(c),
-            _ => shown.extend(c.escape_debug()),
-        }
-    }
-    if chars.next().is_some() {
-        shown.push('…');
-    }
-    shown
 }

@@ -1,7 +1,8 @@
 //! The columns of the table of families.
 
 use super::layers::{LayerType, Pattern, Rotated};
-use crate::config::keys::RopeType;
+use super::setters::setters;
+use crate::config::stated::{Axes, Rules, Width};
 use crate::{AxialLayout, Direction, MropeLayout, Pairing, RotarySlice};
 
 pub type Keys = &'static [(&'static str, &'static str)];
@@ -29,25 +30,14 @@ pub enum Head {
     Unsplit,
 }
 
-/// How the number of rotated channels is given.
+/// Whether the config counts the rotated channels, besides giving their share of a head.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Width {
-    /// By `partial_rotary_factor`.
-    Fraction,
-    /// By that, else by `rotary_dim`, else by this.
-    Channels(Option<usize>),
+pub enum Channels {
+    Uncounted,
+    /// By `rotary_dim`, else by this.
+    Counted(Option<usize>),
     /// By CLVP's `projection_dim`.
     FromProjection,
-    /// Not at all: q and k hold nothing but the rotated channels.
-    Whole,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Axes {
-    One,
-    /// With the default `mrope_section`.
-    Mrope(MropeLayout, [usize; 3]),
-    Axial(AxialLayout),
 }
 
 /// The key that decides whether the model uses RoPE at all.
@@ -72,9 +62,10 @@ pub struct Family {
     pub pairing: Pairing,
     pub direction: Direction,
     pub slice: RotarySlice,
-    pub axes: Axes,
+    pub rules: Rules,
+    pub mrope_section: [usize; 3],
     pub head: Head,
-    pub width: Width,
+    pub channels: Channels,
     pub switch: Switch,
 
     pub hidden_size: usize,
@@ -85,7 +76,6 @@ pub struct Family {
     pub long_context: Option<(&'static str, usize)>,
     pub trained_len: Option<usize>,
     pub theta: f64,
-    /// `None` where transformers ignores a partial factor unless there is scaling.
     pub partial: Option<f64>,
     /// The `rope_parameters` of a file that has none, as JSON.
     pub preset: &'static str,
@@ -105,13 +95,9 @@ pub struct Family {
     pub keys: Keys,
     /// The keys that we read and transformers does not.
     pub overlooked: &'static [&'static str],
-    pub only_types: Option<&'static [RopeType]>,
     pub yarn_means_longrope: bool,
     pub reads_rope_interleave: bool,
     pub reads_alpha: bool,
-    pub reads_mscales: bool,
-    pub scales_softmax: bool,
-    pub sections_must_add_up: bool,
     /// Whether the row stands for no model in particular.
     pub is_generic: bool,
     /// What else a port has to do.
@@ -125,9 +111,13 @@ pub const fn family(names: &'static str) -> Family {
         pairing: Pairing::HalfSplit,
         direction: Direction::Counterclockwise,
         slice: RotarySlice::Leading,
-        axes: Axes::One,
+        rules: Rules {
+            unscaled_is_whole_upstream: true,
+            ..Rules::PLAIN
+        },
+        mrope_section: [0; 3],
         head: Head::Split,
-        width: Width::Fraction,
+        channels: Channels::Uncounted,
         switch: Switch::None,
         hidden_size: 4096,
         heads: 32,
@@ -146,28 +136,13 @@ pub const fn family(names: &'static str) -> Family {
         scales_listed_layers: false,
         keys: &[],
         overlooked: &[],
-        only_types: None,
         yarn_means_longrope: false,
         reads_rope_interleave: false,
         reads_alpha: false,
-        reads_mscales: false,
-        scales_softmax: false,
-        sections_must_add_up: false,
         is_generic: false,
         reminder: None,
     }
 }
-
-/// Defines `const` methods that each set some columns, so that a row reads as one line.
-macro_rules! setters {
-    ($($name:ident($($arg:ident: $ty:ty),*) { $($column:ident: $value:expr),* })*) => {
-        $(pub const fn $name(mut self, $($arg: $ty),*) -> Self {
-            $(self.$column = $value;)*
-            self
-        })*
-    };
-}
-pub(super) use setters;
 
 impl Family {
     setters! {
@@ -175,13 +150,16 @@ impl Family {
         pairing(pairing: Pairing) { pairing: pairing }
         clockwise() { direction: Direction::Clockwise }
         trailing() { slice: RotarySlice::Trailing }
-        mrope(layout: MropeLayout, section: [usize; 3]) { axes: Axes::Mrope(layout, section) }
-        axial(layout: AxialLayout) { axes: Axes::Axial(layout), max_len: None }
+        mrope(layout: MropeLayout, section: [usize; 3]) { rules.axes: Axes::Mrope(layout), mrope_section: section }
+        axial(layout: AxialLayout) { rules.axes: Axes::Axial(layout), max_len: None }
         head(head: Head) { head: head }
-        latent(rope_dim: usize) { head: Head::Latent(rope_dim), width: Width::Whole, scales_softmax: true }
-        plain_softmax() { scales_softmax: false }
-        channels(default: Option<usize>) { width: Width::Channels(default) }
-        width(width: Width) { width: width }
+        latent(rope_dim: usize) {
+            head: Head::Latent(rope_dim), rules.width: Width::Whole, rules.scales_softmax: true,
+            rules.unscaled_is_whole_upstream: false
+        }
+        plain_softmax() { rules.scales_softmax: false }
+        channels(default: Option<usize>) { channels: Channels::Counted(default) }
+        channels_from_projection() { channels: Channels::FromProjection }
         switch(switch: Switch) { switch: switch }
 
         sizes(hidden_size: usize, heads: usize) { hidden_size: hidden_size, heads: heads }
@@ -191,7 +169,7 @@ impl Family {
         long_context(key: &'static str, max_len: usize) { long_context: Some((key, max_len)) }
         trained_length(length: usize) { trained_len: Some(length) }
         theta(theta: f64) { theta: theta }
-        partial(fraction: f64) { partial: Some(fraction) }
+        partial(fraction: f64) { partial: Some(fraction), rules.unscaled_is_whole_upstream: false }
         preset(json: &'static str) { preset: json }
 
         pattern(pattern: Pattern) { pattern: pattern }
@@ -203,13 +181,16 @@ impl Family {
 
         keys(keys: Keys) { keys: keys }
         overlooked(keys: &'static [&'static str]) { overlooked: keys }
-        only_types(types: &'static [RopeType]) { only_types: Some(types) }
+        only_types(types: &'static [&'static str]) { rules.only_types: Some(types) }
         yarn_means_longrope() { yarn_means_longrope: true }
         reads_rope_interleave() { reads_rope_interleave: true }
         reads_alpha() { reads_alpha: true }
-        reads_mscales() { reads_mscales: true }
-        sections_must_add_up() { sections_must_add_up: true }
-        generic() { is_generic: true, partial: Some(1.0), scales_softmax: true }
+        reads_mscales() { rules.needs_mscales: true }
+        sections_must_add_up() { rules.sections_must_add_up: true }
+        generic() {
+            is_generic: true, rules.may_be_axial: true, rules.scales_softmax: true,
+            rules.unscaled_is_whole_upstream: false
+        }
         reminder(text: &'static str) { reminder: Some(text) }
     }
 
@@ -232,6 +213,12 @@ impl Family {
         std::iter::once(name).chain(others.iter().map(|other| &**other))
     }
 
+    /// Pairs of another name for a layer type, and its usual one.
+    pub fn synonyms(&self) -> impl Iterator<Item = (&'static str, &'static str)> + use<> {
+        let types = self.layer_types.iter();
+        types.flat_map(|known| known.other_names.iter().map(|other| (*other, known.name)))
+    }
+
     /// Whether transformers ignores this top-level key.
     pub fn overlooks(&self, key: &str) -> bool {
         self.overlooked.contains(&key)
@@ -242,10 +229,10 @@ impl Family {
         !self.is_generic
             && match key {
                 "alpha" => !self.reads_alpha,
-                "short_mscale" | "long_mscale" => !self.reads_mscales,
-                "long_factor" => self.reads_mscales,
+                "short_mscale" | "long_mscale" => !self.rules.needs_mscales,
+                "long_factor" => self.rules.needs_mscales,
                 "original_max_position_embeddings" => self.trained_len.is_some(),
-                "mrope_section" => !matches!(self.axes, Axes::Mrope(..)),
+                "mrope_section" => !matches!(self.rules.axes, Axes::Mrope(..)),
                 "mrope_layout" | "axial_layout" => true,
                 _ => self.overlooks("rope_parameters"),
             }

@@ -5,9 +5,8 @@ use super::layers::Rotated::{
 };
 use super::layers::*;
 use super::row::Head::{AlwaysSplit, Doubled, Fixed, FixedUnlessNull};
-use super::row::{Family, Switch, Width, family};
+use super::row::{Family, Switch, family};
 use super::shared::*;
-use crate::config::keys::RopeType;
 
 #[rustfmt::skip]
 pub static TEXT: &[Family] = &[
@@ -29,7 +28,7 @@ pub static TEXT: &[Family] = &[
     family("blt_local_encoder").interleaved().head(AlwaysSplit).sizes(1024, 16).layers(1).length(24576).theta(5e5),
     family("blt_patcher").interleaved().head(AlwaysSplit).sizes(768, 12).layers(14).length(8192),
     family("chameleon").head(AlwaysSplit).length(4096),
-    family("clvp_encoder").head(AlwaysSplit).sizes(768, 12).layers(20).no_length().width(Width::FromProjection)
+    family("clvp_encoder").head(AlwaysSplit).sizes(768, 12).layers(20).no_length().channels_from_projection()
         .switch(Switch::Flag { key: "use_rotary_embedding", on: true, default: true }).overlooked(FIXED_BASE)
         .reminder("this model rotates v as well as q and k"),
     family("codegen gptj").interleaved().head(AlwaysSplit).sizes(4096, 16).layers(28).channels(Some(64))
@@ -87,7 +86,7 @@ pub static TEXT: &[Family] = &[
     family("falcon_h1").length(8192),
     family("flex_olmo").length(4096).theta(5e5),
     family("flint").head(Fixed(128)).layers(49).length(262_144)
-        .pattern(pattern(4, |slot| full_if(slot.index < 2 || slot.phase() == 1 || slot.is_last()))).rotated(Sliding),
+        .pattern(pattern(4, |place| full_if(place.index < 2 || place.phase() == 1 || place.is_last()))).rotated(Sliding),
     family("gemma").head(Fixed(256)).layers(28).length(8192),
     family("gemma2 t5_gemma_module vaultgemma").head(Fixed(256)).layers(26).length(8192),
     family("gemma3_text t5gemma2_decoder t5gemma2_text").head(Fixed(256)).layers(26).length(131_072)
@@ -129,32 +128,32 @@ pub static TEXT: &[Family] = &[
     family("kolibri1").head(Fixed(128)).layers(50).length(262_144).pattern(sliding_then_full(5))
         .rotated(SlidingIfWindowed),
     family("kolibri1_1").head(Fixed(128)).layers(50).length(262_144)
-        .pattern(pattern(5, |slot| if slot.ends_period() { INDEXED } else { SLIDING })).rotated(Sliding),
+        .pattern(pattern(5, |place| if place.ends_period() { INDEXED } else { SLIDING })).rotated(Sliding),
     family("kyutai_speech_to_text").sizes(2048, 32).layers(48).length(750),
     family("laguna").head(Fixed(128)).layers(40).length(131_072).partial(1.0).pattern(ALL_FULL)
         .layer_types(&[layer(FULL, 5e5).preset(r#"{"partial_rotary_factor": 0.5}"#), layer(SLIDING, 1e4).preset(r#"{"partial_rotary_factor": 1}"#)]),
     family("lara_mini").head(Fixed(128)).layers(34).length(131_072)
-        .pattern(pattern(5, |slot| [LINEAR, SLIDING, LINEAR, FULL, SLIDING][slot.phase()])).rotated(Sliding),
+        .pattern(pattern(5, |place| [LINEAR, SLIDING, LINEAR, FULL, SLIDING][place.phase()])).rotated(Sliding),
     family("lasr_encoder").sizes(512, 8).layers(17).length(10000),
     family("lfm2").sizes(2560, 32).length(128_000).theta(1e6),
     family("lfm2_moe").sizes(2048, 32).length(128_000).theta(1e6),
     family("lfm3").head(Fixed(128)).layers(24).length(128_000).pattern(LFM3_PATTERN).layer_types(LFM3),
     family("liquid_codec_decoder").head(Fixed(64)).layers(8).length(131_072)
-        .pattern(pattern(2, |slot| between_convolutions(slot, SLIDING)))
+        .pattern(pattern(2, |place| between_convolutions(place, SLIDING)))
         .layer_types(&[layer(SLIDING, 1e6).takes_flat()]),
     family("liquid_codec_encoder").head(Fixed(64)).layers(8).length(131_072)
-        .pattern(pattern(2, |slot| between_convolutions(slot, FULL))).layer_types(&[layer(FULL, 1e6).takes_flat()]),
+        .pattern(pattern(2, |place| between_convolutions(place, FULL))).layer_types(&[layer(FULL, 1e6).takes_flat()]),
     family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers),
     family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7),
     family("mellum").head(Fixed(128)).layers(28).length(131_072).pattern(ALL_FULL)
         .layer_types(&[layer(FULL, 5e5), layer(SLIDING, 1e4)]),
     family("mimi mimi_decoder mimi_encoder").sizes(512, 8).layers(8).length(8000),
     family("mimo_v2_flash").head(Fixed(192)).layers(48).length(131_072).partial(0.334)
-        .pattern(pattern(6, |slot| full_if(slot.index == 0 || slot.ends_period())))
+        .pattern(pattern(6, |place| full_if(place.index == 0 || place.ends_period())))
         .layer_types(&[layer(FULL, 5e6), layer(SLIDING, 1e4)]),
     family("minicpm3").latent(32).layers(62).length(32768),
     family("minicpm5_moe").head(FixedUnlessNull(128)).sizes(2048, 32).layers(28).length(524_288).theta(5e6),
-    family("minimax").length(131_072).theta(1e6).pattern(pattern(2, |slot| [FULL, LINEAR][slot.phase()])),
+    family("minimax").length(131_072).theta(1e6).pattern(pattern(2, |place| [FULL, LINEAR][place.phase()])),
     family("minimax_m2").head(Fixed(128)).layers(62).length(196_608).theta(5e6).partial(1.0).channels(None),
     family("minimax_m3_vl_text").head(Fixed(128)).layers(60).length(524_288).theta(5e6).partial(1.0),
     family("ministral mistral voxtral_realtime_text").length(131_072),
@@ -189,7 +188,7 @@ pub static TEXT: &[Family] = &[
     family("nomic_bert").sizes(768, 12).layers(12).theta(1e3),
     family("olmo3").pattern(sliding_then_full(4)).layer_types(OLMO3).fills_entries(),
     family("olmo_hybrid").sizes(3840, 30).length(65536)
-        .pattern(pattern(4, |slot| if slot.ends_period() || (slot.count < 4 && slot.is_last()) { FULL } else { LINEAR }))
+        .pattern(pattern(4, |place| if place.ends_period() || (place.count < 4 && place.is_last()) { FULL } else { LINEAR }))
         .switch(Switch::NullTheta),
     family("olmoe").sizes(2048, 16).layers(16).length(4096),
     family("openai_privacy_filter").interleaved().head(Fixed(64)).layers(8).length(131_072).theta(1.5e5)
@@ -200,9 +199,9 @@ pub static TEXT: &[Family] = &[
     family("persimmon").head(AlwaysSplit).sizes(4096, 64).layers(36).length(16384).partial(0.5),
     family("phi").sizes(2048, 32).layers(24).partial(0.5),
     family("phi3").sizes(3072, 32).length(4096).partial(1.0).trained_length(4096).yarn_means_longrope()
-        .only_types(&[RopeType::Default, RopeType::LongRope]),
+        .only_types(&["default", "longrope"]),
     family("phi4_multimodal").sizes(3072, 32).length(131_072).partial(1.0).trained_length(4096).yarn_means_longrope()
-        .only_types(&[RopeType::Default, RopeType::LongRope]),
+        .only_types(&["default", "longrope"]),
     family("phimoe").length(131_072).theta(1e6).reads_mscales(),
     family("pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder")
         .sizes(512, 8).layers(2).length(8000),
@@ -212,7 +211,7 @@ pub static TEXT: &[Family] = &[
     family("qwen3_moe").sizes(2048, 32).layers(24).length(32768),
     family("qwen3_next").head(Fixed(256)).layers(48).length(32768).partial(0.25).pattern(QWEN3_NEXT_PATTERN),
     family("qwen3_omni_moe_talker_code_predictor").head(Fixed(128)).layers(5).length(32768),
-    family("recurrent_gemma").sizes(2560, 10).layers(26).no_length().partial(0.5).only_types(&[RopeType::Default]),
+    family("recurrent_gemma").sizes(2560, 10).layers(26).no_length().partial(0.5).only_types(&["default"]),
     family("roformer").interleaved().head(AlwaysSplit).sizes(768, 12).layers(12).length(1536).overlooked(FIXED_BASE)
         .reminder("this model rotates v too if rotary_value is true"),
     family("sarvam_mla").interleaved().latent(64).length(4096).reads_rope_interleave(),

@@ -1,9 +1,8 @@
 //! The columns that describe how a family's layers differ, and the patterns that rows share.
 
-use super::row::setters;
+use super::setters::setters;
+pub use crate::config::stated::{FULL, SLIDING};
 
-pub const FULL: &str = "full_attention";
-pub const SLIDING: &str = "sliding_attention";
 pub const INDEXED: &str = "indexed_attention";
 pub const LINEAR: &str = "linear_attention";
 pub const CONV: &str = "conv";
@@ -92,13 +91,13 @@ impl LayerType {
 
 /// A layer's place in the stack.
 #[derive(Clone, Copy)]
-pub struct Slot {
+pub struct Place {
     pub index: usize,
     pub count: usize,
     pub period: usize,
 }
 
-impl Slot {
+impl Place {
     /// The layer's index within its period.
     pub fn phase(self) -> usize {
         self.index % self.period
@@ -116,7 +115,7 @@ impl Slot {
 /// The types of the layers in a file without `layer_types`.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
-    pub type_of: Option<fn(Slot) -> &'static str>,
+    pub type_of: Option<fn(Place) -> &'static str>,
     pub period: usize,
     pub period_key: Option<&'static str>,
     /// A list of numbers that older files have instead, and the types for zero and for the rest.
@@ -145,7 +144,7 @@ impl Pattern {
     }
 }
 
-pub const fn pattern(period: usize, type_of: fn(Slot) -> &'static str) -> Pattern {
+pub const fn pattern(period: usize, type_of: fn(Place) -> &'static str) -> Pattern {
     Pattern {
         type_of: Some(type_of),
         period,
@@ -161,23 +160,25 @@ pub const ALL_FULL: Pattern = pattern(1, |_| FULL);
 
 /// `s s s F s s s F`
 pub const fn sliding_then_full(period: usize) -> Pattern {
-    pattern(period, |slot| full_if(slot.ends_period()))
+    pattern(period, |place| full_if(place.ends_period()))
 }
 
 /// `s s s F s s F`
 pub const fn sliding_then_full_and_last(period: usize) -> Pattern {
-    pattern(period, |slot| full_if(slot.ends_period() || slot.is_last()))
+    pattern(period, |place| {
+        full_if(place.ends_period() || place.is_last())
+    })
 }
 
 /// `F s s s F s s s`
 pub const fn full_then_sliding(period: usize) -> Pattern {
-    pattern(period, |slot| full_if(slot.phase() == 0))
+    pattern(period, |place| full_if(place.phase() == 0))
 }
 
 /// `l l l F l l l F`
 pub const fn linear_then_full(period: usize) -> Pattern {
     pattern(
         period,
-        |slot| if slot.ends_period() { FULL } else { LINEAR },
+        |place| if place.ends_period() { FULL } else { LINEAR },
     )
 }

@@ -5,15 +5,14 @@ use super::row::Head::{Fixed, FixedUnlessNull};
 use super::row::{Family, family};
 use super::shared::{NEOMME, QWEN3_NEXT_PATTERN, QWEN4_PATTERN};
 use crate::MropeLayout::{Alternating, Contiguous, Cyclic, SpatialFirst};
-use crate::config::keys::RopeType;
 
 #[rustfmt::skip]
 pub static MROPE: &[Family] = &[
     family("cohere_compass_text").mrope(Cyclic, [24, 20, 20]).sizes(8192, 64).layers(40).length(8192).pattern(ALL_FULL),
     family("cosmos3_edge_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).layers(28).length(131_072).theta(1e8)
-        .only_types(&[RopeType::Default]).sections_must_add_up(),
+        .only_types(&["default"]).sections_must_add_up(),
     family("ernie4_5_vl_moe_text").mrope(SpatialFirst, [22, 22, 20]).interleaved().sizes(2560, 20).layers(28)
-        .length(131_072).theta(5e5).only_types(&[RopeType::Default]),
+        .length(131_072).theta(5e5).only_types(&["default"]),
     family("glm4v_text").mrope(Contiguous, [8, 12, 12]).interleaved().partial(1.0).layers(40).length(32768),
     family("glm4v_moe_text").mrope(Contiguous, [8, 12, 12]).partial(0.5).sizes(4096, 96).layers(46).length(65536),
     family("glm_image_text").mrope(Contiguous, [8, 12, 12]).partial(1.0).layers(40).length(131_072),

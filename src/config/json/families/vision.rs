@@ -47,7 +47,7 @@ pub static VISION: &[Family] = &[
     family("inkling2_vision").axial(ColumnsFirst).interleaved().sizes(1024, 16).layers(23).reminder(FROM_ONE),
     family("kimi_k25_vision").axial(AlternatingColumnFirst).sizes(1152, 16).layers(27),
     family("lfm3_vl_vision").axial(RowsFirst).sizes(1024, 16).layers(14).theta(1e6)
-        .pattern(pattern(2, |slot| if slot.index < 2 || slot.ends_period() { CONV } else { FULL })),
+        .pattern(pattern(2, |place| if place.index < 2 || place.ends_period() { CONV } else { FULL })),
     family("llama4_vision_model").axial(ColumnsFirst).interleaved().head(AlwaysSplit).sizes(768, 16).layers(34)
         .reminder("patch ids start at 1, and the class token comes last with ids of 0"),
     family("minimax_m3_vl_vision").axial(TimeRowsColumns).sizes(1280, 16),

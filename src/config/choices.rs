@@ -1,0 +1,140 @@
+//! The value that counts for each key, and a record of those that were taken.
+
+use candle_core::{Error, Result};
+use serde_json::Value;
+
+use super::field::Field;
+use super::keys::{Key, ROPE_TYPE};
+use super::report::{Origin, Setting};
+use super::stated::{Offer, Rank, Rules};
+use super::usage::Usage;
+
+pub struct Choices<'a> {
+    pub rules: Rules,
+    pub usage: &'a Usage,
+    /// In order of precedence.
+    offers: Vec<Offer<'a>>,
+    settings: Vec<Setting>,
+}
+
+impl<'a> Choices<'a> {
+    pub fn new(offers: Vec<Offer<'a>>, rules: Rules, usage: &'a Usage) -> Self {
+        Self {
+            rules,
+            usage,
+            offers,
+            settings: Vec::new(),
+        }
+    }
+
+    /// Every value on offer for a key, best first. A null override hides what the file says.
+    fn offers(&self, key: &str) -> impl Iterator<Item = &Offer<'a>> {
+        let mut is_removed = false;
+        self.offers.iter().filter(move |offer| {
+            let Field { value, origin, .. } = &offer.field;
+            if offer.key != key {
+                return false;
+            }
+            is_removed |= value.is_null() && *origin == Origin::Override;
+            !(value.is_null() || (is_removed && *origin == Origin::File))
+        })
+    }
+
+    /// The best value of a key, without counting it as used.
+    pub fn peek(&self, key: &str) -> Option<Field<'a>> {
+        self.offers(key).next().map(|best| best.field.clone())
+    }
+
+    /// Where the best value of a key comes from.
+    pub fn origin(&self, key: &str) -> Option<Origin> {
+        self.offers(key).next().map(|best| best.field.origin)
+    }
+
+    pub fn is_offered(&self, key: &str, value: &str) -> bool {
+        self.offers(key).any(|offer| *offer.field.value == value)
+    }
+
+    pub fn stated_null(&self, key: &str) -> Option<&Field<'a>> {
+        let is_null = |offer: &&Offer| offer.key == key && offer.field.value.is_null();
+        self.offers.iter().find(is_null).map(|offer| &offer.field)
+    }
+
+    /// The best value of a key, which goes on record as a setting.
+    pub fn take(&mut self, key: Key) -> Option<Field<'a>> {
+        let basis: Vec<_> = self.offers(key).flat_map(|offer| offer.basis).collect();
+        for input in basis {
+            self.take(input);
+        }
+        let best = self.offers(key).next()?;
+        let field = best.field.clone();
+        for Offer { field: other, .. } in self.offers(key) {
+            match (field.origin, other.origin) {
+                // Replacing the file's value is the whole point of an override.
+                (Origin::Override, Origin::File) => self.usage.mark_used(other),
+                _ => {
+                    let reason = format_args!("{} takes precedence", field.path);
+                    self.usage.confirm(other, &field.value, reason);
+                }
+            }
+        }
+        let theirs = self.offers(key).find(|offer| !offer.ignored_upstream);
+        if best.ignored_upstream && !theirs.is_some_and(|theirs| theirs.field.holds(&field.value)) {
+            self.usage.depart(&field);
+        }
+        Some(self.record(key, field))
+    }
+
+    pub fn take_or(&mut self, key: Key, default: impl Into<Value>) -> Field<'a> {
+        self.take_or_else(key, Field::new(Origin::Default, key, default))
+    }
+
+    pub fn take_or_else(&mut self, key: Key, fallback: Field<'a>) -> Field<'a> {
+        let offer = Offer::new(key, fallback.clone(), Rank::Default);
+        self.offers.push(offer);
+        self.take(key).unwrap_or(fallback)
+    }
+
+    pub fn require(&mut self, key: Key) -> Result<Field<'a>> {
+        self.take(key).ok_or_else(|| self.missing(key))
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        match self.peek(ROPE_TYPE) {
+            Some(rope_type) => {
+                let name = &rope_type.value;
+                rope_type.error(format_args!("{name} needs {key}, which is missing"))
+            }
+            None => Error::msg(format!("{key} is missing")),
+        }
+    }
+
+    /// Says why the values on offer for a key are not used.
+    pub fn decline(&self, key: &str, reason: &str) {
+        for offer in self.offers(key) {
+            self.usage.pass_over(&offer.field, reason);
+        }
+    }
+
+    /// Accepts a key that only repeats what is known, and declines one that says otherwise.
+    pub fn confirm(&self, key: &str, known: impl Into<Value>, reason: &str) {
+        let known = known.into();
+        for offer in self.offers(key) {
+            self.usage.confirm(&offer.field, &known, reason);
+        }
+    }
+
+    pub fn record(&mut self, key: Key, field: Field<'a>) -> Field<'a> {
+        self.settings.retain(|setting| setting.key != key);
+        self.settings.push(Setting {
+            key,
+            value: (*field.value).clone(),
+            origin: field.origin,
+            source: field.path.clone(),
+        });
+        field
+    }
+
+    pub fn into_settings(self) -> Vec<Setting> {
+        self.settings
+    }
+}

@@ -1,0 +1,272 @@
+//! Collects the values that a tower's config offers to one class of layers.
+
+use candle_core::{Result, bail};
+use serde_json::{Value, json};
+
+use super::classes::{Class, Classes};
+use super::document::literal;
+use super::families::{Family, Flat, LayerType};
+use super::parameter_object::entries;
+use super::section::Section;
+use super::tower_config::TowerConfig;
+use crate::config::field::Field;
+use crate::config::keys::*;
+use crate::config::report::Origin;
+use crate::config::scaling::{self, is_parameter};
+use crate::config::stated::{Axes, Offer, Rank, Rules};
+use crate::config::value::number;
+use crate::{MropeLayout, Pairing};
+
+pub struct Offers<'a, 'c> {
+    pub config: &'c TowerConfig<'a>,
+    pub family: &'static Family,
+    pub layer_type: Option<&'static LayerType>,
+    pub list: Vec<Offer<'a>>,
+}
+
+impl<'a, 'c> Offers<'a, 'c> {
+    /// Everything but the size of a head and of its rotated part.
+    pub fn new(config: &'c TowerConfig<'a>, all: &Classes<'a>, class: &Class) -> Result<Self> {
+        let name = class.layer_type.as_deref();
+        let mut offers = Self {
+            config,
+            family: config.family,
+            layer_type: name.and_then(|name| config.family.layer_type(name)),
+            list: Vec::new(),
+        };
+        if config.overrides.has_flat_parameters() {
+            offers.allow_flat("overrides")?;
+        }
+        let own = |(key, field): &(Key, Field<'a>)| Offer::new(key, field.clone(), Rank::Layer);
+        offers.list.extend(class.own_values.iter().map(own));
+        offers.add_lengths(all.nested.is_empty() && offers.layer_type.is_none())?;
+        let has_entry = offers.add_flat(&all.flat)? | offers.add_nested(&all.nested, name)?;
+        match offers.layer_type {
+            Some(layer_type) => offers.add_rest_of_layer_type(layer_type, has_entry)?,
+            None => offers.add_rest(has_entry)?,
+        }
+        offers.add_conventions()?;
+        Ok(offers)
+    }
+
+    pub fn rules(&self) -> Rules {
+        Rules {
+            takes_flat_overrides: self.takes_flat(),
+            ..self.family.rules
+        }
+    }
+
+    fn add_lengths(&mut self, is_flat: bool) -> Result<()> {
+        let family = self.family;
+        if let Some((key, length)) = family.long_context
+            && self.config.overrides.max_len.is_none()
+            && let Some(switch) = self.config.read(key)
+            && switch.boolean()?
+        {
+            let field = Field::new(Origin::Derived, switch.path, length);
+            self.list.push(Offer::new(MAX_LEN, field, Rank::Layer));
+        }
+        self.add_top_level(MAX_LEN, MAX_LEN, Rank::Length);
+        if is_flat {
+            // Phi-3 keeps the trained length at the top level.
+            self.add_top_level(TRAINED_LEN, TRAINED_LEN, Rank::Length);
+        } else if let Some(field) = self.config.section.get(TRAINED_LEN) {
+            let offer = Offer::new(TRAINED_LEN, field, Rank::Default);
+            self.list.push(offer.ignored_upstream_if(true));
+        }
+        self.add_default(MAX_LEN, family.max_len);
+        self.add_default(TRAINED_LEN, family.trained_len);
+        Ok(())
+    }
+
+    /// Adds the parameter objects that name no layer type, and says whether any is for this class.
+    fn add_flat(&mut self, objects: &[Section<'a>]) -> Result<bool> {
+        let family = self.family;
+        let mut has_entry = false;
+        for flat in objects {
+            if !flat.object.is_empty() {
+                self.allow_flat(&flat.path)?;
+            }
+            if flat.object.is_empty() || !self.takes_flat() {
+                has_entry |= self.layer_type.is_none();
+                continue;
+            }
+            let is_scaling = flat.path.ends_with("rope_scaling");
+            let is_ignored = |name: &str| match (family.fills_entries, is_scaling) {
+                (true, true) => name == "type",
+                (true, false) => true,
+                // transformers replaces rope_parameters with rope_scaling.
+                (false, false) => has_entry,
+                (false, true) => family.overlooks("rope_scaling"),
+            };
+            self.add_parameters(flat, is_ignored);
+            if let Some(Flat::KeepsTheta(preset)) = self.layer_type.map(|known| known.flat) {
+                let theta = flat.path_of(THETA);
+                self.list.retain(|offer| offer.field.path != theta);
+                self.add_preset(preset, Rank::FixedPreset)?;
+            } else {
+                has_entry = true;
+            }
+        }
+        Ok(has_entry)
+    }
+
+    /// Adds this layer type's entries, and says whether there is one.
+    fn add_nested(&mut self, objects: &[Section<'a>], layer_type: Option<&str>) -> Result<bool> {
+        let family = self.family;
+        let mut has_entry = false;
+        for nested in objects {
+            let names = layer_type.into_iter();
+            for spelling in names.flat_map(|name| family.spellings_of(name)) {
+                if let Some(entry) = nested.section(spelling)? {
+                    self.add_parameters(&entry, |name| name == "truncate");
+                    has_entry = true;
+                }
+            }
+            for (_, stray) in nested.fields().filter(|(key, _)| is_parameter(key)) {
+                let reason = "it is beside the entries of the layer types, not inside one";
+                self.config.usage.pass_over(&stray, reason);
+            }
+        }
+        Ok(has_entry)
+    }
+
+    /// Fails for a model in which parameters that name no layer type reach no layer.
+    fn allow_flat(&self, what: &str) -> Result<()> {
+        let types = self.family.layer_types;
+        if !types.is_empty() && types.iter().all(|known| known.flat == Flat::Ignores) {
+            let names: Vec<_> = types.iter().map(|known| known.name).collect();
+            let names = names.join(", ");
+            bail!(
+                "{what} must be keyed by layer type ({names}) for this model, got flat parameters"
+            )
+        }
+        Ok(())
+    }
+
+    fn takes_flat(&self) -> bool {
+        self.layer_type
+            .is_none_or(|known| known.flat != Flat::Ignores)
+    }
+
+    fn add_rest(&mut self, has_entry: bool) -> Result<()> {
+        let family = self.family;
+        let preset = if has_entry { "{}" } else { family.preset };
+        let fixed = literal(preset)?;
+        for key in [THETA, PARTIAL] {
+            let offers = self.top_level(key, key, Rank::TopLevel).into_iter();
+            let mark = |offer: Offer<'a>| offer.ignored_upstream_if(fixed.contains_key(key));
+            self.list.extend(offers.map(mark));
+        }
+        self.add_preset(preset, Rank::Preset)?;
+        self.add_default(THETA, Some(number(family.theta)));
+        Ok(())
+    }
+
+    fn add_rest_of_layer_type(&mut self, layer_type: &LayerType, has_entry: bool) -> Result<()> {
+        if let Some(name) = layer_type.theta_key.or(has_entry.then_some(THETA)) {
+            let offers = self.top_level(THETA, name, Rank::TopLevel).into_iter();
+            let mark = |offer: Offer<'a>| offer.ignored_upstream_if(layer_type.is_theta_overlooked);
+            self.list.extend(offers.map(mark));
+        }
+        self.add_top_level(PARTIAL, PARTIAL, Rank::TopLevel);
+        if !has_entry {
+            // A type with a key of its own builds its preset from the top level.
+            let rank = match layer_type.theta_key {
+                Some(_) => Rank::Preset,
+                None => Rank::FixedPreset,
+            };
+            self.add_preset(layer_type.preset, rank)?;
+        }
+        self.add_default(THETA, Some(number(layer_type.theta)));
+        self.add_default(PARTIAL, layer_type.partial.map(number));
+        Ok(())
+    }
+
+    /// What a file rarely or never says.
+    fn add_conventions(&mut self) -> Result<()> {
+        const SWITCH: Key = "rope_interleave";
+        let family = self.family;
+        let mut pairing = Offer::default(PAIRING, json!(family.pairing));
+        if family.reads_rope_interleave {
+            self.add_top_level(SWITCH, SWITCH, Rank::TopLevel);
+            if !self.best_or(SWITCH, true).boolean()? {
+                pairing.field = Field::new(Origin::Derived, SWITCH, json!(Pairing::HalfSplit));
+            }
+            let stated = self.config.section.entry(SWITCH);
+            if let Some(null) = stated.filter(|field| field.value.is_null()) {
+                self.config.usage.depart_from_null(&null);
+            }
+            pairing = pairing.based_on(&[SWITCH]);
+        }
+        self.list.push(pairing);
+        self.add_default(DIRECTION, Some(json!(family.direction)));
+        self.add_default(ROTARY_SLICE, Some(json!(family.slice)));
+        self.add_default(PARTIAL, family.partial.map(number));
+        if matches!(family.rules.axes, Axes::Mrope(layout) if layout != MropeLayout::Alternating) {
+            self.add_default("mrope_section", Some(family.mrope_section));
+        }
+        Ok(())
+    }
+
+    fn add_parameters(&mut self, parameters: &Section<'a>, is_ignored: impl Fn(&str) -> bool) {
+        for (key, mut field) in entries(parameters) {
+            let name = field.path.rsplit('.').next().unwrap_or(key);
+            let is_ignored = is_ignored(name) || self.family.overlooks_parameter(key);
+            if key == ROPE_TYPE && self.family.yarn_means_longrope && *field.value == "yarn" {
+                *field.value.to_mut() = "longrope".into();
+            }
+            let offer = Offer::new(key, field, Rank::Parameters);
+            self.list.push(offer.ignored_upstream_if(is_ignored));
+        }
+    }
+
+    /// The values of the top-level key `name`, as offers for `key`.
+    fn top_level(&self, key: Key, name: &str, rank: Rank) -> Vec<Offer<'a>> {
+        let is_list =
+            |field: &Field| field.value.is_array() && self.family.lists.contains(&(key, name));
+        let offer = |field: Field<'a>| {
+            let tower = &self.config.section.path;
+            let name = field.path.strip_prefix(tower).unwrap_or(&field.path);
+            let is_ignored = self.family.overlooks(name.trim_start_matches('.'));
+            Offer::new(key, field, rank).ignored_upstream_if(is_ignored)
+        };
+        let fields = self.config.candidates(name).into_iter();
+        fields.filter(|field| !is_list(field)).map(offer).collect()
+    }
+
+    pub fn add_top_level(&mut self, key: Key, name: &str, rank: Rank) {
+        self.list.extend(self.top_level(key, name, rank));
+    }
+
+    fn add_preset(&mut self, preset: &str, rank: Rank) -> Result<()> {
+        let mut preset = literal(preset)?;
+        for key in scaling::parameters() {
+            let field = preset.remove(key);
+            let field = field.map(|value| Field::new(Origin::Default, key, value));
+            self.list
+                .extend(field.map(|field| Offer::new(key, field, rank)));
+        }
+        Ok(())
+    }
+
+    pub fn add_default(&mut self, key: Key, value: Option<impl Into<Value>>) {
+        self.list
+            .extend(value.map(|value| Offer::default(key, value)));
+    }
+
+    /// The best value so far of a key that no override reaches.
+    pub fn best(&self, key: Key) -> Option<Field<'a>> {
+        let offers = self.list.iter().filter(|offer| offer.key == key);
+        let best = offers.min_by_key(|offer| offer.rank)?;
+        Some(best.field.clone())
+    }
+
+    /// The same, after adding a default.
+    pub fn best_or(&mut self, key: Key, default: impl Into<Value>) -> Field<'a> {
+        let default = Offer::default(key, default);
+        let best = self.best(key).unwrap_or_else(|| default.field.clone());
+        self.list.push(default);
+        best
+    }
+}

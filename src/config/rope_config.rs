@@ -1,0 +1,356 @@
+//! The public face of a config: its rotations, its layers and its overrides.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Result, bail};
+
+use super::build::Built;
+use super::convention::{Direction, RotarySlice, Tower};
+use super::overrides::Overrides;
+use super::parameters::RopeParameters;
+use super::report::{Note, Setting};
+use super::request::{BuiltClass, BuiltModel, Request, Source};
+use super::stated::{FULL, SLIDING};
+use super::value::printable;
+use crate::frequencies::Spec;
+use crate::{Frequencies, Pairing};
+
+/// A model's rotation, resolved and checked. Cheap to clone.
+///
+/// ```
+/// use candle_rope::{Pairing, RopeConfig, RopeParameters};
+///
+/// // The file says nothing of the pairing or the base: the model type supplies them.
+/// let json = r#"{"model_type": "gptj", "n_embd": 4096, "n_head": 16, "rotary_dim": 64}"#;
+/// let config = RopeConfig::from_json(json)?;
+/// assert_eq!(config.pairing()?, Pairing::Interleaved);
+/// assert_eq!(config.rotary_channels()?, 0..64);
+///
+/// // Stretch the context without editing the file.
+/// let config = config.with_parameters(RopeParameters::linear(2.0))?;
+/// assert_eq!(config.frequencies(1)?.inv_freq()[0], 0.5);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+///
+/// Some models, such as Gemma 3, rotate differently from layer to layer. For those, whatever
+/// asks about *the* rotation fails with a list of the layer types: pick one with
+/// [`for_layer_type`](Self::for_layer_type), or use [`LayerEmbeddings`](crate::LayerEmbeddings).
+#[derive(Clone)]
+pub struct RopeConfig {
+    request: Arc<Request>,
+    model: Arc<BuiltModel>,
+    only: Selection,
+}
+
+/// The layers that a config has been narrowed to.
+#[derive(Clone, Debug, Default)]
+struct Selection {
+    layer_type: Option<String>,
+    /// Stands for every layer of its class.
+    layer: Option<usize>,
+}
+
+/// Making a config in code.
+impl RopeConfig {
+    /// Llama's conventions for heads of `head_dim` channels, with a base of 10000 unless the
+    /// parameters give one.
+    pub fn new(head_dim: usize, parameters: RopeParameters) -> Result<Self> {
+        let overrides = Overrides {
+            head_dim: Some(head_dim),
+            parameters,
+            ..Overrides::default()
+        };
+        let source = Source::Code;
+        Self::run(Request { source, overrides })
+    }
+
+    pub(super) fn run(request: Request) -> Result<Self> {
+        Ok(Self {
+            model: Arc::new(request.run()?),
+            request: Arc::new(request),
+            only: Selection::default(),
+        })
+    }
+}
+
+/// Overrides. Each is checked like a parsed file.
+impl RopeConfig {
+    /// Lays parameters over the config's own, key by key. A null removes a key.
+    ///
+    /// Where layer types differ, flat parameters reach those that the model's `rope_scaling`
+    /// would: in Gemma 3, the `full_attention` layers.
+    pub fn with_parameters(self, parameters: RopeParameters) -> Result<Self> {
+        let parameters = match &self.only.layer_type {
+            Some(name) if parameters.is_flat() => {
+                RopeParameters::default().with_layer_type(name, Some(parameters))
+            }
+            _ => parameters,
+        };
+        self.change(|overrides| overrides.parameters.merge(parameters))
+    }
+
+    /// Sets which two channels turn together.
+    pub fn with_pairing(self, pairing: Pairing) -> Result<Self> {
+        self.change(|overrides| overrides.pairing = Some(pairing))
+    }
+
+    /// Sets which way pairs turn.
+    pub fn with_direction(self, direction: Direction) -> Result<Self> {
+        self.change(|overrides| overrides.direction = Some(direction))
+    }
+
+    /// Sets which end of a partly rotated head turns.
+    pub fn with_rotary_slice(self, slice: RotarySlice) -> Result<Self> {
+        self.change(|overrides| overrides.slice = Some(slice))
+    }
+
+    /// Sets the number of channels in a head.
+    pub fn with_head_dim(self, head_dim: usize) -> Result<Self> {
+        self.change(|overrides| overrides.head_dim = Some(head_dim))
+    }
+
+    /// Sets the advertised context length, which is where `dynamic` scaling begins.
+    pub fn with_max_position_embeddings(self, length: usize) -> Result<Self> {
+        self.change(|overrides| overrides.max_len = Some(length))
+    }
+
+    /// Sets the type of each layer, and so the number of layers.
+    pub fn with_layer_types(self, layer_types: &[&str]) -> Result<Self> {
+        let layer_types = layer_types.iter().map(|&name| name.to_owned()).collect();
+        self.change(|overrides| overrides.layer_types = Some(layer_types))
+    }
+
+    fn change(self, edit: impl FnOnce(&mut Overrides)) -> Result<Self> {
+        let mut request = Arc::unwrap_or_clone(self.request);
+        edit(&mut request.overrides);
+        let only = self.only;
+        Ok(Self {
+            only,
+            ..Self::run(request)?
+        })
+    }
+}
+
+/// The rotation. Each of these fails if the config has several.
+impl RopeConfig {
+    /// The last dimension of the q and k to rotate. For latent attention, as in DeepSeek V3,
+    /// that is `qk_rope_head_dim`.
+    pub fn head_dim(&self) -> Result<usize> {
+        Ok(self.spec()?.head_dim)
+    }
+
+    /// The channels of a head that are rotated. The others pass through.
+    pub fn rotary_channels(&self) -> Result<Range<usize>> {
+        let spec = self.spec()?;
+        Ok(spec.rotary_start..spec.rotary_start + 2 * spec.unscaled.inv_freq().len())
+    }
+
+    /// Which two channels turn together.
+    pub fn pairing(&self) -> Result<Pairing> {
+        Ok(self.spec()?.pairing)
+    }
+
+    /// Which way pairs turn.
+    pub fn direction(&self) -> Result<Direction> {
+        Ok(match self.spec()?.sign {
+            ..0.0 => Direction::Clockwise,
+            _ => Direction::Counterclockwise,
+        })
+    }
+
+    /// The advertised context length, if there is one. It is no limit on positions.
+    pub fn max_position_embeddings(&self) -> Result<Option<usize>> {
+        Ok(self.spec()?.max_position_embeddings)
+    }
+
+    /// The frequencies for a sequence whose largest position is `seq_len - 1`. Only `dynamic`
+    /// and `longrope` depend on it.
+    pub fn frequencies(&self, seq_len: usize) -> Result<Frequencies> {
+        Ok(self.spec()?.frequencies(seq_len))
+    }
+
+    /// The frequencies before the rope type scales them.
+    pub fn unscaled_frequencies(&self) -> Result<Frequencies> {
+        Ok(self.spec()?.unscaled.clone())
+    }
+
+    /// The number by which attention has to multiply its softmax scale.
+    ///
+    /// DeepSeek-style YaRN moves part of its correction there, where it also reaches the channels
+    /// that are not rotated. It is 1 for other models, and separate from
+    /// [`Frequencies::attention_factor`], which the rotation applies itself.
+    pub fn softmax_scale_factor(&self) -> Result<f64> {
+        Ok(self.rotation()?.softmax_scale_factor)
+    }
+
+    /// Every value that went into the rotation, and where it came from.
+    pub fn settings(&self) -> Result<&[Setting]> {
+        Ok(&self.rotation()?.settings)
+    }
+
+    pub(crate) fn spec(&self) -> Result<&Spec> {
+        Ok(&self.rotation()?.spec)
+    }
+
+    fn rotation(&self) -> Result<&Built> {
+        let mut classes = self.classes();
+        let Some(first) = classes.next() else {
+            bail!("none of the layers of this config is rotated")
+        };
+        if classes.any(|class| class.rotation.spec != first.rotation.spec) {
+            let names: Vec<_> = self.classes().map(label).collect();
+            bail!(
+                "this config has several rotations ({}): choose a layer type with \
+                 RopeConfig::for_layer_type or --layer-type, or use LayerEmbeddings",
+                names.join(", ")
+            )
+        }
+        Ok(&first.rotation)
+    }
+}
+
+/// The model and its layers.
+impl RopeConfig {
+    /// The model type whose conventions are followed, such as `gemma3_text` for a `gemma3` file.
+    pub fn model_type(&self) -> Option<&str> {
+        self.model.model_type
+    }
+
+    /// The part of the model that the config describes. Axial RoPE counts as vision.
+    pub fn tower(&self) -> Tower {
+        let is_axial = |class: &BuiltClass| !class.rotation.spec.unscaled.accepts_one_axis();
+        if self.classes().any(is_axial) {
+            Tower::Vision
+        } else {
+            Tower::Text
+        }
+    }
+
+    /// Stated keys that had no effect, deliberate differences from transformers, and reminders
+    /// for a port. The library never prints them; a program should.
+    pub fn notes(&self) -> &[Note] {
+        &self.model.notes
+    }
+
+    /// The number of layers, rotated or not, if the config says which layer has which rotation.
+    pub fn layer_count(&self) -> Option<usize> {
+        self.model.layers.count
+    }
+
+    /// The indices of the layers that are rotated.
+    pub fn rotated_layers(&self) -> Vec<usize> {
+        let layers = self.classes().flat_map(|class| &class.layers);
+        let mut layers: Vec<_> = layers.copied().collect();
+        layers.sort_unstable();
+        layers
+    }
+
+    /// The types of the rotated layers, in order of first use. Empty if layers have no types.
+    pub fn layer_types(&self) -> Vec<&str> {
+        let mut names = Vec::new();
+        for name in self
+            .classes()
+            .filter_map(|class| class.layer_type.as_deref())
+        {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        names
+    }
+
+    /// The config of the layers of one type. Fails if there is no such type or it is not rotated.
+    ///
+    /// ```
+    /// # use candle_rope::RopeConfig;
+    /// let gemma = RopeConfig::from_json(r#"{"model_type": "gemma4_text"}"#)?;
+    /// assert_eq!(gemma.for_layer_type("sliding_attention")?.head_dim()?, 256);
+    /// assert_eq!(gemma.for_layer_type("full_attention")?.head_dim()?, 512);
+    /// assert!(gemma.head_dim().is_err());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn for_layer_type(&self, layer_type: &str) -> Result<Self> {
+        let layer_type = self.find_layer_type(layer_type)?;
+        Ok(self.narrowed(Selection {
+            layer_type,
+            layer: None,
+        }))
+    }
+
+    /// Splits the config into parts that have one rotation each: one for each layer type, or
+    /// more where layers of a type differ.
+    pub fn split(&self) -> Vec<Self> {
+        let part = |class: &BuiltClass| {
+            self.narrowed(Selection {
+                layer_type: class.layer_type.clone(),
+                layer: class.layers.first().copied(),
+            })
+        };
+        self.classes().map(part).collect()
+    }
+
+    /// The name under which a layer type's classes are kept, or `None` if layers have no types.
+    fn find_layer_type(&self, name: &str) -> Result<Option<String>> {
+        let BuiltModel {
+            layers, classes, ..
+        } = &*self.model;
+        let name = layers.usual_name(name);
+        let mut rotated: Vec<_> = classes.iter().flat_map(|class| &class.layer_type).collect();
+        if rotated.iter().any(|known| *known == name) {
+            return Ok(Some(name.to_owned()));
+        }
+        let shown = printable(name);
+        if layers.unrotated_types.iter().any(|known| known == name) {
+            bail!("layers of type {shown} are not rotated in this model")
+        }
+        if rotated.is_empty() {
+            if matches!(name, FULL | SLIDING) {
+                return Ok(None);
+            }
+            bail!("this config has no layer types, got the layer type {shown}")
+        }
+        rotated.sort();
+        rotated.dedup();
+        let known: Vec<_> = rotated.iter().map(|name| printable(name)).collect();
+        let known = known.join(", ");
+        bail!("the layer type must be one of {known}, got {shown}")
+    }
+
+    fn narrowed(&self, only: Selection) -> Self {
+        Self {
+            only,
+            ..self.clone()
+        }
+    }
+
+    /// The selected classes of layers. Those that no layer belongs to count only if no other does.
+    fn classes(&self) -> impl Iterator<Item = &BuiltClass> {
+        let Selection { layer_type, layer } = &self.only;
+        let selected = self.model.classes.iter().filter(move |class| {
+            (layer_type.is_none() || class.layer_type == *layer_type)
+                && layer.is_none_or(|layer| class.layers.contains(&layer))
+        });
+        let any_in_use = selected.clone().any(|class| !class.layers.is_empty());
+        selected.filter(move |class| !(any_in_use && class.layers.is_empty()))
+    }
+}
+
+fn label(class: &BuiltClass) -> String {
+    let name = printable(class.layer_type.as_deref().unwrap_or("one"));
+    match class.layers.first() {
+        Some(first) => format!("{name} from layer {first}"),
+        None => name,
+    }
+}
+
+impl fmt::Debug for RopeConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RopeConfig")
+            .field("model_type", &self.model_type())
+            .field("rotations", &self.classes().collect::<Vec<_>>())
+            .field("notes", &self.notes())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,268 @@
+//! Reads the keys of each rope type.
+
+use std::sync::Arc;
+
+use candle_core::Result;
+
+use crate::config::choices::Choices;
+use crate::config::field::Field;
+use crate::config::keys::{MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
+use crate::config::limits::MAX_HEAD_DIM;
+use crate::config::report::Origin;
+use crate::config::value::number;
+use crate::frequencies::dynamic::{Alpha, Dynamic};
+use crate::frequencies::linear::Linear;
+use crate::frequencies::llama3::Llama3;
+use crate::frequencies::longrope::{self, LongRope};
+use crate::frequencies::proportional::Proportional;
+use crate::frequencies::yarn::{self, Yarn};
+use crate::frequencies::{LengthSwitch, Scaling};
+
+/// The unscaled rotation.
+pub struct Base<'a> {
+    pub rope_type: &'static str,
+    pub theta: Field<'a>,
+    pub rotary_dim: usize,
+    pub max_len: Option<usize>,
+}
+
+pub struct Scaled {
+    pub scalings: Vec<Arc<dyn Scaling>>,
+    pub attention_factor: LengthSwitch<f64>,
+    pub softmax_scale_factor: f64,
+}
+
+impl Scaled {
+    pub fn none() -> Self {
+        Self {
+            scalings: Vec::new(),
+            attention_factor: LengthSwitch::constant(1.0),
+            softmax_scale_factor: 1.0,
+        }
+    }
+
+    fn new(scaling: impl Scaling, attention_factor: f64) -> Self {
+        Self {
+            scalings: vec![Arc::new(scaling)],
+            attention_factor: LengthSwitch::constant(attention_factor),
+            softmax_scale_factor: 1.0,
+        }
+    }
+
+    /// Adds the factors that some models apply under any scaling.
+    pub fn with_model_factors(mut self, choices: &mut Choices, base: &Base) -> Result<Self> {
+        if has_mscales(choices, base) {
+            self.attention_factor = LengthSwitch {
+                threshold: trained_len(choices, base)?,
+                short: choices.require("short_mscale")?.positive()?,
+                long: choices.require("long_mscale")?.positive()?,
+            };
+        }
+        self.softmax_scale_factor = softmax_scale_factor(choices)?;
+        Ok(self)
+    }
+}
+
+pub fn linear(choices: &mut Choices, _: &Base) -> Result<Scaled> {
+    let factor = choices.require("factor")?.positive()?;
+    Ok(Scaled::new(Linear { factor }, 1.0))
+}
+
+pub fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let alpha = if let Some(alpha) = choices.take("alpha") {
+        choices.confirm("factor", 1, "alpha fixes the base at every length");
+        Alpha::Fixed(alpha.positive()?)
+    } else {
+        let factor = choices.require("factor")?.positive()?;
+        // A file's trained length is not what transformers scales from, but one set in code is.
+        let is_overridden = choices.origin(TRAINED_LEN) == Some(Origin::Override);
+        let max_len = match base.max_len.filter(|_| !is_overridden) {
+            Some(max_len) => max_len,
+            None => choices.require(TRAINED_LEN)?.count()?,
+        };
+        choices.confirm(
+            TRAINED_LEN,
+            max_len,
+            "dynamic scaling starts at max_position_embeddings",
+        );
+        Alpha::Growing { factor, max_len }
+    };
+    let rotary_dim = base.rotary_dim;
+    Ok(Scaled::new(Dynamic { rotary_dim, alpha }, 1.0))
+}
+
+pub fn yarn(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    // A null asks for the ratio of the lengths, but a missing factor is a mistake.
+    if choices.peek("factor").is_none() && choices.stated_null("factor").is_none() {
+        return Err(choices.missing("factor"));
+    }
+    let theta = base.theta.positive()?;
+    if theta <= 1.0 {
+        return Err(base.theta.must_be("above 1 for yarn"));
+    }
+    let trained_len = trained_len(choices, base)?;
+    let factor = factor_or_ratio(choices, base, trained_len)?;
+    let fast = choices.take_or("beta_fast", 32);
+    let (beta_slow, beta_fast) = ordered(&choices.take_or("beta_slow", 1), &fast)?;
+    let yarn = Yarn {
+        factor,
+        theta,
+        rotary_dim: base.rotary_dim,
+        trained_len,
+        beta_fast,
+        beta_slow,
+        truncate: truncate(choices)?,
+    };
+    let attention_factor = yarn_attention_factor(choices, factor)?;
+    Ok(Scaled::new(yarn, attention_factor))
+}
+
+fn truncate(choices: &mut Choices) -> Result<bool> {
+    let field = choices.take_or("truncate", true);
+    if let Some(null) = choices.stated_null("truncate")
+        && (null.origin, field.origin) == (Origin::File, Origin::Default)
+    {
+        choices.usage.depart_from_null(null);
+    }
+    field.boolean()
+}
+
+fn yarn_attention_factor(choices: &mut Choices, factor: f64) -> Result<f64> {
+    let mscales = ["mscale", "mscale_all_dim"];
+    if let Some(stated) = choices.take("attention_factor") {
+        for key in mscales {
+            choices.decline(key, "attention_factor takes precedence");
+        }
+        return stated.positive();
+    }
+    let is_set = |key| {
+        choices
+            .peek(key)
+            .is_some_and(|field| field.positive().is_ok())
+    };
+    if !mscales.into_iter().all(is_set) {
+        for key in mscales {
+            choices.confirm(key, 0, "mscale and mscale_all_dim work only together");
+        }
+        return Ok(yarn::magnitude(factor, 1.0));
+    }
+    let mut magnitude = |key| {
+        choices
+            .require(key)?
+            .positive()
+            .map(|m| yarn::magnitude(factor, m))
+    };
+    Ok(magnitude("mscale")? / magnitude("mscale_all_dim")?)
+}
+
+pub fn longrope(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let pairs = base.rotary_dim.div_ceil(2);
+    let mut read = |key| {
+        let field = choices.require(key)?;
+        match divisors(&field)? {
+            divisors if divisors.len() == pairs => Ok(divisors),
+            divisors => Err(field.error(format_args!(
+                "must have an entry for each of the {pairs} rotated pairs, got {}",
+                divisors.len()
+            ))),
+        }
+    };
+    let (short, long) = (read("short_factor")?, read("long_factor")?);
+    let threshold = trained_len(choices, base)?;
+    let attention_factor = if has_mscales(choices, base) {
+        1.0
+    } else if let Some(stated) = choices.take("attention_factor") {
+        choices.decline("factor", "attention_factor takes precedence");
+        stated.positive()?
+    } else {
+        longrope::magnitude(factor_or_ratio(choices, base, threshold)?, threshold)
+    };
+    let divisors = LengthSwitch {
+        threshold,
+        short,
+        long,
+    };
+    Ok(Scaled::new(LongRope { divisors }, attention_factor))
+}
+
+pub fn divisors(field: &Field) -> Result<Vec<f64>> {
+    field.list(MAX_HEAD_DIM, |item| item.positive())
+}
+
+pub fn llama3(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let factor = choices.require("factor")?.positive()?;
+    let low = choices.require("low_freq_factor")?;
+    let (low_freq_factor, high_freq_factor) = ordered(&low, &choices.require("high_freq_factor")?)?;
+    let llama3 = Llama3 {
+        factor,
+        trained_len: trained_len(choices, base)?,
+        low_freq_factor,
+        high_freq_factor,
+    };
+    Ok(Scaled::new(llama3, 1.0))
+}
+
+pub fn proportional(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let (fraction, _) = rotary_fraction(choices)?;
+    let proportional = Proportional {
+        factor: choices.take_or("factor", 1).positive()?,
+        turning_pairs: (fraction * base.rotary_dim as f64 / 2.0) as usize,
+    };
+    Ok(Scaled::new(proportional, 1.0))
+}
+
+pub fn rotary_fraction<'a>(choices: &mut Choices<'a>) -> Result<(f64, Field<'a>)> {
+    let field = choices.take_or(PARTIAL, 1);
+    match field.positive()? {
+        fraction if fraction <= 1.0 => Ok((fraction, field)),
+        _ => Err(field.must_be("a partial_rotary_factor of at most 1")),
+    }
+}
+
+/// Whether the attention factor is stated once for short sequences and once for long ones.
+fn has_mscales(choices: &Choices, base: &Base) -> bool {
+    let origin = |key| choices.origin(key);
+    let is_stated = origin("short_mscale").or(origin("long_mscale")).is_some();
+    let is_native = choices.rules.needs_mscales && origin(ROPE_TYPE) == Some(Origin::File);
+    origin("attention_factor") != Some(Origin::Override)
+        && (is_native || (is_stated && base.rope_type == "longrope"))
+}
+
+fn softmax_scale_factor(choices: &mut Choices) -> Result<f64> {
+    if choices.rules.scales_softmax
+        && let Some(field) = choices.take("mscale_all_dim")
+        && let Some(factor) = choices.peek("factor")
+    {
+        let correction = yarn::magnitude(factor.positive()?, field.non_negative()?).powi(2);
+        if correction > 1e6 {
+            return Err(field.must_be("small enough to keep the softmax scale factor below 1e6"));
+        }
+        return Ok(correction);
+    }
+    Ok(1.0)
+}
+
+fn trained_len(choices: &mut Choices, base: &Base) -> Result<usize> {
+    let Some(max_len) = base.max_len else {
+        return choices.require(TRAINED_LEN)?.count();
+    };
+    let fallback = Field::new(Origin::Derived, MAX_LEN, max_len);
+    choices.take_or_else(TRAINED_LEN, fallback).count()
+}
+
+fn factor_or_ratio(choices: &mut Choices, base: &Base, trained_len: usize) -> Result<f64> {
+    let Some(max_len) = base.max_len else {
+        return choices.require("factor")?.positive();
+    };
+    let ratio = number(max_len as f64 / trained_len as f64);
+    let ratio = Field::new(Origin::Derived, format!("{MAX_LEN} / {TRAINED_LEN}"), ratio);
+    choices.take_or_else("factor", ratio).positive()
+}
+
+/// The two ends of a ramp, which would run backwards if they were swapped.
+fn ordered(low: &Field, high: &Field) -> Result<(f64, f64)> {
+    match (low.positive()?, high.positive()?) {
+        (start, end) if start <= end => Ok((start, end)),
+        (start, _) => Err(high.must_be(format_args!("at least {} ({start})", low.path))),
+    }
+}

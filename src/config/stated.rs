@@ -1,0 +1,175 @@
+//! The seam: all that a file says about its rotation, in a form that names no format and no model.
+//!
+//! A front end gathers this, and is then done. Each class needs offers for `rope_theta` and
+//! `head_dim`. Without others it is Llama's: unscaled, half-split and on the whole head.
+
+use super::field::Field;
+use super::keys::Key;
+use super::report::Origin;
+use super::usage::Usage;
+use crate::{AxialLayout, MropeLayout};
+
+pub struct Stated<'a> {
+    /// The model whose conventions are followed.
+    pub model_type: Option<&'static str>,
+    pub layers: Layers,
+    pub classes: Vec<LayerClass<'a>>,
+    /// Values that look as if they bear on the rotation. Each gets a note unless it is chosen.
+    pub unread: Vec<Unread<'a>>,
+    /// What the front end has used and noted.
+    pub usage: Usage,
+}
+
+/// What is known of the stack of layers, besides the classes that are rotated.
+#[derive(Debug, Default)]
+pub struct Layers {
+    /// `None` if the file does not say which layer is in which class.
+    pub count: Option<usize>,
+    pub unrotated_types: Vec<String>,
+    /// Pairs of another name for a layer type, and the name that its classes have.
+    pub synonyms: Vec<(&'static str, &'static str)>,
+}
+
+/// The layer types that any model has, whether or not its file names them.
+pub const FULL: &str = "full_attention";
+pub const SLIDING: &str = "sliding_attention";
+
+/// Layers of one type that rotate alike.
+pub struct LayerClass<'a> {
+    pub layer_type: Option<String>,
+    pub layers: Vec<usize>,
+    /// Whether only the model's defaults name this class, which then need not fit its sizes.
+    pub is_spare: bool,
+    pub offers: Vec<Offer<'a>>,
+    pub rules: Rules,
+}
+
+/// One value that a key could take.
+#[derive(Clone)]
+pub struct Offer<'a> {
+    pub key: Key,
+    pub field: Field<'a>,
+    pub rank: Rank,
+    /// Whether the reference implementation drops this value, which makes using it a departure.
+    pub ignored_upstream: bool,
+    /// The keys that the value was worked out from. They go on record with it.
+    pub basis: &'static [Key],
+}
+
+/// Precedence, the winner first. Of two offers of one rank, the earlier wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Override,
+    /// A value for single layers.
+    Layer,
+    /// A length at the top level, which outranks its twin among the parameters.
+    Length,
+    /// A key of `rope_scaling` or `rope_parameters`.
+    Parameters,
+    /// A default that the model has in place of parameters, and that no top-level key reaches.
+    FixedPreset,
+    TopLevel,
+    /// A default that the model has in place of parameters.
+    Preset,
+    Default,
+}
+
+/// How a model reads its values, where models differ.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    pub axes: Axes,
+    pub width: Width,
+    /// Whether overrides that name no layer type reach this class.
+    pub takes_flat_overrides: bool,
+    /// The rope types that the file may name, if not all.
+    pub only_types: Option<&'static [&'static str]>,
+    /// Whether the file may ask for axial RoPE though `axes` is another.
+    pub may_be_axial: bool,
+    /// Whether every scaling comes with `short_mscale` and `long_mscale`.
+    pub needs_mscales: bool,
+    /// Whether `mscale_all_dim` scales the softmax.
+    pub scales_softmax: bool,
+    /// Whether cyclic sections have to add up, as those of the other layouts do.
+    pub sections_must_add_up: bool,
+    /// Whether the reference implementation rotates the whole head unless there is scaling.
+    pub unscaled_is_whole_upstream: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Axes {
+    One,
+    Mrope(MropeLayout),
+    Axial(AxialLayout),
+}
+
+/// What gives the number of rotated channels. An overriding `partial_rotary_factor` always does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Width {
+    /// A stated `partial_rotary_factor`, else `rotary_dim`, else a default fraction.
+    Fraction,
+    /// Nothing: q and k hold only the rotated channels.
+    Whole,
+}
+
+pub struct Unread<'a> {
+    pub field: Field<'a>,
+    /// Why it has no effect.
+    pub reason: &'static str,
+}
+
+impl Layers {
+    /// The name that the classes of a layer type have.
+    pub fn usual_name<'n>(&self, name: &'n str) -> &'n str {
+        let synonym = self.synonyms.iter().find(|(other, _)| *other == name);
+        synonym.map_or(name, |(_, usual)| usual)
+    }
+
+    /// A layer type's usual name, and the others that mean the same.
+    pub fn spellings_of<'n>(&'n self, name: &'n str) -> impl Iterator<Item = &'n str> {
+        let synonyms = self.synonyms.iter().filter(move |pair| pair.1 == name);
+        std::iter::once(name).chain(synonyms.map(|pair| pair.0))
+    }
+}
+
+impl<'a> Offer<'a> {
+    pub fn new(key: Key, field: Field<'a>, rank: Rank) -> Self {
+        Self {
+            key,
+            field,
+            rank,
+            ignored_upstream: false,
+            basis: &[],
+        }
+    }
+
+    /// What the model has for a key that nothing states.
+    pub fn default(key: Key, value: impl Into<serde_json::Value>) -> Self {
+        Self::new(key, Field::new(Origin::Default, key, value), Rank::Default)
+    }
+
+    /// Only a value from the file can be ignored upstream.
+    pub fn ignored_upstream_if(mut self, is_ignored: bool) -> Self {
+        self.ignored_upstream |= is_ignored && self.field.origin == Origin::File;
+        self
+    }
+
+    pub fn based_on(mut self, basis: &'static [Key]) -> Self {
+        self.basis = basis;
+        self
+    }
+}
+
+impl Rules {
+    /// Llama's.
+    pub const PLAIN: Self = Self {
+        axes: Axes::One,
+        width: Width::Fraction,
+        takes_flat_overrides: true,
+        only_types: None,
+        may_be_axial: false,
+        needs_mscales: false,
+        scales_softmax: false,
+        sections_must_add_up: false,
+        unscaled_is_whole_upstream: false,
+    };
+}
