@@ -1,11 +1,12 @@
-//! The rows of the table: what is called, and what it is compared with.
+//! The rows of the rotation alone: what is called, and what it is compared with.
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::rotary_emb;
-use candle_rope::{Pairing, Positions, RopeConfig, RotaryEmbedding};
+use candle_rope::{Destination, Operand, Pairing, Positions, RopeConfig, RotaryEmbedding};
 
+use crate::row::{Row, Times, label};
 use crate::timing::Call;
-use crate::workload::{Shape, cycling};
+use crate::workload::{Shape, cycling, tables};
 
 const PAIRINGS: [Pairing; 2] = [Pairing::HalfSplit, Pairing::Interleaved];
 const DTYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
@@ -15,6 +16,8 @@ enum Mode {
     /// `RotaryEmbedding::apply` on contiguous input, the only kind that candle-nn takes.
     Contiguous,
     New,
+    /// Into destinations laid out as q and k are, which every call reuses.
+    Reused,
     InPlace,
     IntoCache,
     /// `RotaryEmbedding::at` alone.
@@ -69,6 +72,7 @@ impl Case {
             add(Contiguous, Plain, &[DType::F64], &PAIRINGS, &sizes[..4]);
         }
         add(New, Plain, &DTYPES, &PAIRINGS, sizes);
+        add(Reused, Plain, &DTYPES, &PAIRINGS, sizes);
         add(InPlace, Plain, &DTYPES, &PAIRINGS, sizes);
         add(IntoCache, Plain, &DTYPES, &PAIRINGS[..1], &[1, 512]);
         let heads = [64, 80, 96, 256].map(HeadDim);
@@ -84,12 +88,14 @@ impl Case {
         }
         cases
     }
+}
 
-    /// The first four cells of the row.
-    pub fn label(&self) -> String {
+impl Row for Case {
+    fn label(&self) -> String {
         let mode = match self.mode {
             Mode::Contiguous => "contiguous",
             Mode::New => "new",
+            Mode::Reused => "reused",
             Mode::InPlace => "in place",
             Mode::IntoCache => "k into cache",
             Mode::Rows => "make rows",
@@ -103,26 +109,23 @@ impl Case {
             Variant::Mrope => ", MRoPE",
             Variant::Axial => ", axial",
         };
-        let pairing = if self.pairing == Pairing::HalfSplit {
-            "half"
-        } else {
-            "interleaved"
-        };
-        let (dtype, shape) = (self.dtype.as_str(), self.shape());
-        format!(
-            "| {mode}{variant} | {dtype} | {pairing} | {} |",
-            shape.batch * shape.tokens
-        )
+        let (call, shape) = (format!("{mode}{variant}"), self.shape());
+        label(&call, self.dtype, self.pairing, shape.batch * shape.tokens)
     }
 
+    fn measure(&self, device: &Device) -> Result<Times> {
+        Times::of(self.ours(device)?, self.peer(device)?, self.bytes(), device)
+    }
+}
+
+impl Case {
     /// What the call reads, and so what the copy moves.
-    pub fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.shape().bytes() / if self.mode == Mode::IntoCache { 5 } else { 1 }
     }
 
-    /// Our call, the peer's name, and the peer's call.
-    pub fn contestants(&self, device: &Device) -> Result<(Call, &'static str, Call)> {
-        let (name, peer) = match (self.mode, self.variant) {
+    fn peer(&self, device: &Device) -> Result<(&'static str, Call)> {
+        Ok(match (self.mode, self.variant) {
             (Mode::Contiguous, _) => ("candle-nn", self.candle_nn(device)?),
             (Mode::IntoCache, _) => ("rotate, then append", self.then_append(device)?),
             (Mode::Rows, _) => (
@@ -142,8 +145,7 @@ impl Case {
                 }
                 .ours(device)?,
             ),
-        };
-        Ok((self.ours(device)?, name, peer))
+        })
     }
 
     /// Every variant has as many bytes as the plain shape, to within a token.
@@ -226,6 +228,25 @@ impl Case {
             Mode::New if beyond => self.inputs(device, move |q, k| at()?.apply(q, k)),
             Mode::InPlace if beyond => self.inputs(device, move |q, k| at()?.apply_in_place(q, k)),
             Mode::InPlace => self.inputs(device, move |q, k| rotation.apply_in_place(q, k)),
+            Mode::Reused => {
+                let make = || {
+                    Ok([
+                        self.shape().projected(device)?,
+                        self.shape().projected(device)?,
+                    ])
+                };
+                cycling(
+                    self.bytes(),
+                    device,
+                    make,
+                    move |[(q, k), (new_q, new_k)]| {
+                        rotation.run([
+                            Operand::rotated(q).to(Destination::view(new_q)),
+                            Operand::rotated(k).to(Destination::view(new_k)),
+                        ])
+                    },
+                )
+            }
             Mode::IntoCache => {
                 let cache = self.cache(device)?;
                 self.inputs(device, move |_, k| {
@@ -246,13 +267,8 @@ impl Case {
         })
     }
 
-    /// Its tables are ready beforehand, in the dtype of q. Their values do not affect its time.
     fn candle_nn(&self, device: &Device) -> Result<Call> {
-        let angles = Tensor::rand(0f32, 6.0, (self.tokens, 64), device)?;
-        let (cos, sin) = (
-            angles.cos()?.to_dtype(self.dtype)?,
-            angles.sin()?.to_dtype(self.dtype)?,
-        );
+        let (cos, sin) = tables(self.tokens, 128, self.dtype, device)?;
         let rope = match self.pairing {
             Pairing::HalfSplit => rotary_emb::rope,
             _ => rotary_emb::rope_i,

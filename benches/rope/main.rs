@@ -1,6 +1,9 @@
 //! Times the op against a plain copy of the same bytes and against a peer, and prints one table.
 
 mod cases;
+mod company;
+mod layer;
+mod row;
 mod timing;
 mod workload;
 
@@ -9,6 +12,8 @@ use candle_core::Device;
 use clap::Parser;
 
 use cases::Case;
+use layer::Layer;
+use row::Row;
 
 #[derive(Parser)]
 #[command(about = "Times candle-rope against a copy and a peer, and prints a Markdown table")]
@@ -30,26 +35,18 @@ fn main() -> Result<()> {
         false if cfg!(feature = "metal") => Device::new_metal(0)?,
         _ => Device::Cpu,
     };
-    println!(
-        "| call | dtype | pairing | tokens | ours, µs | copy, µs | ours / copy | peer | peer, µs \
-         | peer / ours |\n|---|---|---|--:|--:|--:|--:|---|--:|--:|"
-    );
-    for case in Case::all(&device) {
-        let label = case.label();
-        if !args.filters.iter().all(|filter| label.contains(filter)) {
-            continue;
+    let mut rows: Vec<Box<dyn Row>> = Vec::new();
+    rows.extend(Case::all(&device).into_iter().map(|row| Box::new(row) as _));
+    rows.extend(Layer::all().into_iter().map(|row| Box::new(row) as _));
+    if device.is_cpu() {
+        rows.extend(company::all());
+    }
+    println!("{}", row::HEADER);
+    for row in rows {
+        let label = row.label();
+        if args.filters.iter().all(|filter| label.contains(filter)) {
+            println!("{label} {}", row.measure(&device)?.cells());
         }
-        let (ours, peer_name, peer) = case.contestants(&device)?;
-        let mut contestants = vec![ours, peer];
-        contestants.extend(workload::copies(case.bytes(), &device)?);
-        let times = timing::median_microseconds(&mut contestants, &device)?;
-        let (ours, peer) = (times[0], times[1]);
-        let copy = times[2..].iter().copied().fold(f64::INFINITY, f64::min);
-        println!(
-            "{label} {ours:.2} | {copy:.2} | {:.2} | {peer_name} | {peer:.2} | {:.2} |",
-            ours / copy,
-            peer / ours
-        );
     }
     Ok(())
 }

@@ -5,34 +5,52 @@ use std::time::{Duration, Instant};
 use candle_core::{Device, Result};
 
 const ROUNDS: usize = 21;
-/// Long enough to hide the clock, and a GPU's wait at the end.
-const SAMPLE: Duration = Duration::from_millis(3);
-/// Long enough for the threads of the previous contestant to stop spinning.
-const WARM_UP: Duration = Duration::from_millis(3);
+/// Long enough to hide the clock, and for the threads of the previous contestant to stop spinning.
+const CPU_SAMPLE: Duration = Duration::from_millis(3);
+/// Each wait for a GPU empties its memory pool, so a sample must also hide filling that again.
+const GPU_SAMPLE: Duration = Duration::from_millis(25);
 
 pub type Call = Box<dyn FnMut() -> Result<()>>;
 
 /// The median time of one call, for each contestant.
 pub fn median_microseconds(contestants: &mut [Call], device: &Device) -> Result<Vec<f64>> {
+    let counts = (contestants.iter_mut())
+        .map(|call| calls_per_sample(call, device))
+        .collect::<Result<Vec<_>>>()?;
     let mut samples = vec![Vec::new(); contestants.len()];
     for _ in 0..ROUNDS {
-        for (call, samples) in contestants.iter_mut().zip(&mut samples) {
-            seconds_per_call(call, WARM_UP, device)?;
-            samples.push(1e6 * seconds_per_call(call, SAMPLE, device)?);
+        for ((call, &count), samples) in contestants.iter_mut().zip(&counts).zip(&mut samples) {
+            if device.is_cpu() {
+                sample(call, count, device)?;
+            }
+            samples.push(1e6 * sample(call, count, device)?.as_secs_f64() / f64::from(count));
         }
     }
-    let median =
-        |mut samples: Vec<f64>| *samples.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1;
     Ok(samples.into_iter().map(median).collect())
 }
 
-fn seconds_per_call(call: &mut Call, at_least: Duration, device: &Device) -> Result<f64> {
-    let (start, mut calls) = (Instant::now(), 0);
-    while start.elapsed() < at_least {
-        let batch = calls / 2 + 1;
-        (0..batch).try_for_each(|_| call())?;
-        device.synchronize()?;
-        calls += batch;
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    let middle = samples.len() / 2;
+    *samples.select_nth_unstable_by(middle, f64::total_cmp).1
+}
+
+fn calls_per_sample(call: &mut Call, device: &Device) -> Result<u32> {
+    let wanted = match device {
+        Device::Cpu => CPU_SAMPLE,
+        _ => GPU_SAMPLE,
+    };
+    // The first call may compile kernels, start threads and map memory.
+    sample(call, 1, device)?;
+    let mut count = 1;
+    while sample(call, count, device)? < wanted {
+        count += count.div_ceil(2);
     }
-    Ok(start.elapsed().as_secs_f64() / f64::from(calls))
+    Ok(count)
+}
+
+fn sample(call: &mut Call, count: u32, device: &Device) -> Result<Duration> {
+    let start = Instant::now();
+    (0..count).try_for_each(|_| call())?;
+    device.synchronize()?;
+    Ok(start.elapsed())
 }

@@ -58,26 +58,74 @@ pub fn cycling<Input: 'static, Output>(
     }))
 }
 
+/// Cosines and sines for candle-nn, in the dtype of q. Their values do not affect its time.
+pub fn tables(
+    tokens: usize,
+    head_dim: usize,
+    dtype: DType,
+    device: &Device,
+) -> Result<(Tensor, Tensor)> {
+    let angles = Tensor::rand(0f32, 6.0, (tokens, head_dim / 2), device)?;
+    Ok((
+        angles.cos()?.to_dtype(dtype)?,
+        angles.sin()?.to_dtype(dtype)?,
+    ))
+}
+
 /// Ways to copy `bytes` between buffers that are already mapped. The fastest is the yardstick.
 pub fn copies(bytes: usize, device: &Device) -> Result<Vec<Call>> {
-    if !device.is_cpu() {
-        let make = || Tensor::zeros(bytes, DType::U8, device);
-        return Ok(vec![cycling(bytes, device, make, Tensor::copy)?]);
+    let zeros = || Tensor::zeros(bytes, DType::U8, device);
+    match device {
+        Device::Cpu => {}
+        // A real copy, into memory from the pool. `slice_set` would run a slower kernel.
+        Device::Cuda(_) => return Ok(vec![cycling(bytes, device, zeros, Tensor::copy)?]),
+        // Here `Tensor::copy` only shares the buffer, and `slice_set` is a blit.
+        Device::Metal(_) => {
+            let blit = |(from, to): &(Tensor, Tensor)| to.slice_set(from, 0, 0);
+            return Ok(vec![cycling(
+                bytes,
+                device,
+                || Ok((zeros()?, zeros()?)),
+                blit,
+            )?]);
+        }
     }
-    let (from, mut to) = (vec![1u8; bytes], vec![2u8; bytes]);
+    let mut whole = Memcpy::new(bytes);
     let serial = move || {
-        black_box(&mut to).copy_from_slice(&from);
+        whole.run();
         Ok(())
     };
     let threads = barrier_pool().n_workers() + 1;
-    let share = |_| Mutex::new((vec![1u8; bytes / threads], vec![2u8; bytes / threads]));
+    let share = |_| Mutex::new(Memcpy::new(bytes / threads));
     let shares: Vec<_> = (0..threads).map(share).collect();
     let parallel = move || {
-        barrier_pool().execute(|thread| {
-            let (from, to) = &mut *shares[thread].lock().unwrap();
-            black_box(to).copy_from_slice(from);
-        });
+        barrier_pool().execute(|thread| shares[thread].lock().unwrap().run());
         Ok(())
     };
     Ok(vec![Box::new(serial), Box::new(parallel)])
+}
+
+/// A source and a destination that each begin on a page.
+///
+/// Two vectors from `malloc` often begin 16 bytes apart within their pages. Loads then seem to
+/// depend on the stores just before them, and on AMD's CPUs `memcpy` can take many times as long.
+struct Memcpy {
+    memory: Vec<u8>,
+    bytes: usize,
+}
+
+impl Memcpy {
+    const PAGE: usize = 4096;
+
+    fn new(bytes: usize) -> Self {
+        let memory = vec![1; 2 * bytes.next_multiple_of(Self::PAGE) + Self::PAGE];
+        Self { memory, bytes }
+    }
+
+    fn run(&mut self) {
+        let start = self.memory.as_ptr().align_offset(Self::PAGE);
+        let apart = self.bytes.next_multiple_of(Self::PAGE);
+        let (from, to) = self.memory[start..].split_at_mut(apart);
+        black_box(&mut to[..self.bytes]).copy_from_slice(&from[..self.bytes]);
+    }
 }
