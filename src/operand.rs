@@ -140,6 +140,16 @@ impl HeadNorm {
         }))
     }
 
+    /// The weight that the norm was made with.
+    pub fn weight(&self) -> &Tensor {
+        &self.0.weight
+    }
+
+    /// What is added to the mean of the squares.
+    pub fn eps(&self) -> f64 {
+        self.0.eps
+    }
+
     /// Scales by `1 + weight`, as Gemma does.
     #[must_use]
     pub fn with_unit_offset(mut self) -> Self {
