@@ -1,18 +1,25 @@
 // CUDA's number formats and entry points.
 //
 // NVRTC finds no headers at run time, so there are no toolkit includes, and src/ops/cuda.rs puts
-// rope.h in front of this file. The branches without __CUDA_ARCH__ are for running on the host.
-#ifndef ROPE_H
+// ours in front of this file. The branches without __CUDA_ARCH__ are for running on the host.
+#ifndef ROPE_PRELUDE
+#include "prelude.h"
 #include "rope.h"
+#include "table.h"
 #endif
+
+// One instruction rounds two values into one register.
+#define NARROW_TWO(type)                                                      \
+  static ROPE_FN void narrow(float a, float b, u16& first, u16& second) {     \
+    u32 both;                                                                 \
+    asm("cvt.rn." type "x2.f32 %0, %2, %1;" : "=r"(both) : "f"(a), "f"(b));   \
+    first = u16(both);                                                        \
+    second = u16(both >> 16);                                                 \
+  }
 
 struct Bf16 : PortableBf16 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  static ROPE_FN u16 narrow(float value) {
-    u16 bits;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-  }
+  NARROW_TWO("bf16")
 #endif
 };
 
@@ -25,47 +32,44 @@ struct F16 {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
   }
-  static ROPE_FN u16 narrow(float value) {
-    u16 bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
+#if __CUDA_ARCH__ >= 800
+  NARROW_TWO("f16")
+#else
+  static ROPE_FN void narrow(float a, float b, u16& first, u16& second) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(first) : "f"(a));
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(second) : "f"(b));
   }
+#endif
 #else
   static float widen(u16 bits);
-  static u16 narrow(float value);
+  static void narrow(float a, float b, u16& first, u16& second);
 #endif
 };
 
-struct F64 {
-  typedef double Real;
-  typedef double Stored;
-  static ROPE_FN double widen(double value) { return value; }
-  static ROPE_FN double narrow(double value) { return value; }
+#define PLACE find_place(blockIdx, gridDim, threadIdx, blockDim)
+
+#define FULL(name, Index, ...)                                                  \
+  extern "C" __global__ void name(const __grid_constant__ Launch<Index> launch, \
+                                  const __grid_constant__ Buffers buffers) {    \
+    __VA_ARGS__(launch, buffers, PLACE);                                        \
+  }
+#define PLAIN FULL
+
+struct TableBuffers {
+  void* table;
+  const char* ids;
 };
 
-ROPE_FN u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
-
-// No pointer is __restrict__: in place, a source is its destination.
-#define ROTATE(name, F, N)                                                                   \
-  extern "C" __global__ void name(const F::Stored* q_src, F::Stored* q_dst,                  \
-                                  const F::Stored* k_src, F::Stored* k_dst,                  \
-                                  const F::Real* table, const __grid_constant__ Launch launch) { \
-    rope_rotate<F, N>(q_src, q_dst, k_src, k_dst, table, launch, thread_index());            \
+#define TABLE(name, Real)                                                         \
+  extern "C" __global__ void name(const __grid_constant__ TableLaunch launch,     \
+                                  const TableBuffers buffers) {                   \
+    rope_table(launch, static_cast<Real*>(buffers.table), buffers.ids, PLACE);    \
   }
 
-#define ROWS(name, Real)                                                           \
-  extern "C" __global__ void name(Real* table, const u32* ids,                     \
-                                  const __grid_constant__ RowsLaunch launch) {     \
-    rope_rows<Real>(table, ids, launch, thread_index());                           \
-  }
-
-ROTATE(rope_packed_f32, F32, 4)
-ROTATE(rope_packed_bf16, Bf16, 8)
-ROTATE(rope_packed_f16, F16, 8)
-ROTATE(rope_packed_f64, F64, 2)
-ROTATE(rope_strided_f32, F32, 1)
-ROTATE(rope_strided_bf16, Bf16, 1)
-ROTATE(rope_strided_f16, F16, 1)
-ROTATE(rope_strided_f64, F64, 1)
-ROWS(rope_rows_f32, float)
-ROWS(rope_rows_f64, double)
+// A thread takes one head: without the loop it needs fewer registers, so more loads are in flight.
+ROPE_KERNELS(f32, Native<float>, 4, false)
+ROPE_KERNELS(bf16, Bf16, 8, false)
+ROPE_KERNELS(f16, F16, 8, false)
+ROPE_KERNELS(f64, Native<double>, 2, false)
+TABLE(rope_table_f32, float)
+TABLE(rope_table_f64, double)

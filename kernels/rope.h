@@ -1,296 +1,377 @@
-// What one GPU thread does, in the C++ that CUDA and Metal have in common.
+// What one GPU thread does to norm, rotate and store its share of a head.
 //
-// rope.cu and rope.metal add their number formats and entry points. Threads share nothing and never
-// wait for each other, so running them one by one on a CPU is a fair test.
-#define ROPE_H
+// A head is read in packs of N channels: 16 bytes, or one channel where the strides allow no more.
+// Each thread, or lane, takes two packs, and touches no others, so working in place is safe. With
+// half-split pairs, six packs that turn and four that do not, the lanes are:
+//
+//     pack    0  1  2  3  4  5  6  7  8  9
+//     lane    0  1  2  0  1  2  3  4  3  4
+//             `- turning ----'  `- passing-'
+//
+// Interleaved pairs are shared out in the same way, so that neighbours touch adjacent memory.
+
+// src/ops/launch/arguments.rs documents these structs, and a test holds the two to one layout.
+
+template <class Index>
+struct Strides {
+  Index offset, batch, head, token, channel;
+};
+
+template <class Index>
+struct Norm {
+  u64 epsilon, inverse_dim, weight_bias;
+  Index kind, offset, stride, padding;
+};
+
+template <class Index>
+struct Pages {
+  Index kind, offset, batch_stride, token_stride, capacity, block_size;
+};
+
+template <class Index>
+struct Operand {
+  Index first_team, teams, heads, lanes, turning_lanes, passing_packs;
+  Strides<Index> src, dst;
+  Index scatters, run, run_stride, padding;
+  Norm<Index> norm;
+  Pages<Index> pages;
+};
+
+template <class Index>
+struct Launch {
+  u64 cos_scale, sin_scale;
+  Index batch, teams, tokens, start, span, padding;
+  Index cos_offset, sin_offset, table_batch_stride, table_token_stride;
+  Operand<Index> operands[3];
+};
+
+enum { WEIGHT_ABSENT = 0, WEIGHT_STORED = 1, WEIGHT_F32 = 2 };
+
+// No pointer is restricted: in place, a source is its destination.
+struct Buffers {
+  ROPE_BUFFER const char* table;
+  ROPE_BUFFER const char* src[3];
+  ROPE_BUFFER char* dst[3];
+  ROPE_BUFFER const char* weights[3];
+  ROPE_BUFFER const char* slots[3];
+};
 
 #ifdef __METAL_VERSION__
-#include <metal_stdlib>
-#define ROPE_FN inline
-#define ROPE_BUFFER device
-#define ROPE_PARAMS constant
-#define ROPE_LOCAL thread
-typedef ulong u64;
-typedef long i64;
-typedef ulong f64;  // Metal has no 64-bit float; this keeps the layout of the structs.
-ROPE_FN float fused(float a, float b, float c) { return metal::fma(a, b, c); }
-ROPE_FN uint to_bits(float value) { return as_type<uint>(value); }
-ROPE_FN float from_bits(uint bits) { return as_type<float>(bits); }
+// Here the struct is a local variable, which indexing would move from registers to memory.
+#define ROPE_PICK(array, i) ((i) == 0 ? (array)[0] : (i) == 1 ? (array)[1] : (array)[2])
 #else
-#define ROPE_FN __device__ __forceinline__
-#define ROPE_BUFFER
-#define ROPE_PARAMS const
-#define ROPE_LOCAL
-typedef unsigned long long u64;
-typedef long long i64;
-typedef double f64;
-ROPE_FN float fused(float a, float b, float c) { return fmaf(a, b, c); }
-ROPE_FN double fused(double a, double b, double c) { return fma(a, b, c); }
-ROPE_FN unsigned int to_bits(float value) { return __float_as_uint(value); }
-ROPE_FN float from_bits(unsigned int bits) { return __uint_as_float(bits); }
+#define ROPE_PICK(array, i) (array)[i]
 #endif
-typedef unsigned int u32;
-typedef unsigned short u16;
 
-// src/ops documents these structs, and its tests hold them to the same layout, field by field.
+// Teams are numbered through all the operands.
+template <class Index>
+ROPE_FN u32 operand_of(ROPE_PARAMS Launch<Index>& launch, Index team) {
+  return u32(team >= launch.operands[1].first_team) + u32(team >= launch.operands[2].first_team);
+}
 
-struct Strides {
-  u64 offset, batch, head, token, channel;
+template <class Index>
+ROPE_FN Index head_start(ROPE_PARAMS Strides<Index>& strides, Index batch, Index head,
+                         Index token) {
+  return strides.offset + batch * strides.batch + head * strides.head + token * strides.token;
+}
+
+// A lane's two packs. They are the same one when an odd number pass through.
+template <class Index>
+struct Lane {
+  Index low, high;
+  bool turns;
 };
 
-struct Operand {
-  u64 heads, copies;
-  Strides src, dst;
-};
-
-struct Plan {
-  Operand operands[2];
-  u64 batch, tokens, head_dim, start, pairs, block_pairs;
-  u64 cos_offset, sin_offset, table_batch_stride, table_token_stride;
-  f64 scale_f64[2];
-  float scale_f32[2];
-};
-
-struct Launch {
-  Plan plan;
-  u64 lanes, turning_lanes, head_groups, work, threads;
-};
-
-struct RowsPlan {
-  u64 batch, tokens, pairs;
-  i64 start, step;
-  u64 id_kind, id_offset, axis_stride, batch_stride, token_stride;
-};
-
-struct RowsLaunch {
-  RowsPlan plan;
-  u64 first_pair, pair_count, row_groups, work, threads;
-  f64 radians[128];
-  u64 fine[128], coarse[128];
-  u32 axes[128];
-};
-
-enum { ID_U32 = 1, ID_I64 = 2, ID_F32 = 3 };
-
-// A format says how a dtype is stored, and what it is computed in. (Metal has no inheritance.)
-
-struct F32 {
-  typedef float Real;
-  typedef float Stored;
-  static ROPE_FN float widen(float value) { return value; }
-  static ROPE_FN float narrow(float value) { return value; }
-};
-
-// By integer arithmetic, for GPUs and language versions that have no bfloat.
-struct PortableBf16 {
-  typedef float Real;
-  typedef u16 Stored;
-  static ROPE_FN float widen(u16 bits) { return from_bits(u32(bits) << 16); }
-  static ROPE_FN u16 narrow(float value) {
-    const u32 bits = to_bits(value);
-    if ((bits & 0x7fffffffu) > 0x7f800000u) return 0x7fff;
-    return u16((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
+template <int N, class Index>
+ROPE_FN Lane<Index> find_lane(ROPE_PARAMS Launch<Index>& launch,
+                              ROPE_PARAMS Operand<Index>& operand, Index index) {
+  Lane<Index> lane;
+  lane.turns = index < operand.turning_lanes;
+  if (lane.turns) {
+    // Each earlier block of pairs puts one more span in front. Axial RoPE has one for each axis.
+    lane.low = launch.start + index;
+    if (N == 1 && launch.span == 1) {
+      lane.low += index;
+    } else {
+#pragma unroll 1
+      for (Index end = launch.span; end <= index; end += launch.span) lane.low += launch.span;
+    }
+    lane.high = lane.low + launch.span;
+  } else {
+    const Index low = index - operand.turning_lanes;
+    const Index next = low + operand.lanes - operand.turning_lanes;
+    const Index high = next < operand.passing_packs ? next : low;
+    lane.low = low < launch.start ? low : low + 2 * operand.turning_lanes;
+    lane.high = high < launch.start ? high : high + 2 * operand.turning_lanes;
   }
-};
-
-ROPE_FN float scaled(float value, ROPE_PARAMS Plan& plan, int i) {
-  return value * plan.scale_f32[i];
+  return lane;
 }
 
-#ifndef __METAL_VERSION__
-ROPE_FN double scaled(double value, const Plan& plan, int i) { return value * plan.scale_f64[i]; }
-#endif
-
-// Moved by one access.
-template <class T, int N>
-struct alignas(sizeof(T) * N) Pack {
-  T at[N];
+// A lane's channels as they are stored.
+template <class F, int N>
+struct Share {
+  Pack<typename F::Stored, N> low, high;
 };
 
-template <int N, class T>
-ROPE_FN Pack<T, N> load(ROPE_BUFFER const T* from) {
-  return *reinterpret_cast<ROPE_BUFFER const Pack<T, N>*>(from);
+// The same in the type of the arithmetic, the low pack first.
+template <class F, int N>
+struct Values {
+  typename F::Real at[2 * N];
+};
+
+template <class F, int N, class Index>
+ROPE_FN Share<F, N> load_share(ROPE_BUFFER const char* src, Index start, Index stride,
+                               Lane<Index> lane) {
+  const Share<F, N> share = {load<typename F::Stored, N>(src, start + lane.low * stride),
+                             load<typename F::Stored, N>(src, start + lane.high * stride)};
+  return share;
 }
 
-template <int N, class T>
-ROPE_FN void store(ROPE_BUFFER T* to, Pack<T, N> pack) {
-  *reinterpret_cast<ROPE_BUFFER Pack<T, N>*>(to) = pack;
+template <class F, int N>
+ROPE_FN Values<F, N> widen(Share<F, N> share) {
+  Values<F, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    values.at[i] = F::widen(get(share.low, i));
+    values.at[N + i] = F::widen(get(share.high, i));
+  }
+  return values;
+}
+
+template <class F, int N>
+ROPE_FN Share<F, N> narrow(Values<F, N> values) {
+  Share<F, N> share;
+#pragma unroll
+  for (int i = 0; i < 2 * N; i += 2) {
+    typename F::Stored first, second;
+    F::narrow(values.at[i], values.at[i + 1], first, second);
+    set_two(i < N ? share.low : share.high, i % N, first, second);
+  }
+  return share;
 }
 
 template <class F>
-ROPE_FN void turn(ROPE_LOCAL typename F::Stored& first, ROPE_LOCAL typename F::Stored& second,
-                  typename F::Real cosine, typename F::Real sine) {
-  const typename F::Real a = F::widen(first), b = F::widen(second);
-  first = F::narrow(fused(a, cosine, -(b * sine)));
-  second = F::narrow(fused(b, cosine, a * sine));
+ROPE_FN Share<F, 1> narrow(Values<F, 1> values) {
+  Share<F, 1> share;
+  F::narrow(values.at[0], values.at[1], share.low.at[0], share.high.at[0]);
+  return share;
 }
 
-// A thread's share of a head: N pairs in two packs of N channels, or one pack that passes through.
-// Its cosines and sines stay in registers while it visits several heads.
 template <class F, int N>
-struct Lane {
-  u64 batch, token, low, high;
-  bool turns, interleaved;
+struct Angles {
   typename F::Real cosines[N], sines[N];
 };
 
-template <class F, int N>
-ROPE_FN void find_lane(ROPE_LOCAL Lane<F, N>& lane, ROPE_PARAMS Launch& launch, u64 index,
-                       ROPE_BUFFER const typename F::Real* table) {
-  ROPE_PARAMS Plan& plan = launch.plan;
-  lane.turns = index < launch.turning_lanes;
-  lane.interleaved = N > 1 && plan.block_pairs == 1;
-  if (!lane.turns) {
-    const u64 passed = (index - launch.turning_lanes) * N;
-    lane.low = passed < plan.start ? passed : passed + 2 * plan.pairs;
-    return;
-  }
-
-  // Interleaved packs sit where half-split ones do, so that neighbours touch adjacent memory.
-  const u64 pair = index * N, span = lane.interleaved ? plan.pairs : plan.block_pairs;
-  lane.low = plan.start + pair + (span == plan.pairs ? 0 : pair / span * span);
-  lane.high = lane.low + span;
-
-  // Each of those holds half of this lane's pairs, so the rows are read in two halves.
-  constexpr int HALF = (N + 1) / 2;
-  const u64 row = lane.batch * plan.table_batch_stride + lane.token * plan.table_token_stride;
+// The table is read in halves of N entries, since that is how many pairs an interleaved pack holds.
+template <class F, int N, bool INTERLEAVED, class Index>
+ROPE_FN Angles<F, N> load_angles(ROPE_PARAMS Launch<Index>& launch, ROPE_BUFFER const char* table,
+                                 Index batch, Index token, Index lane) {
+  typedef typename F::Real Real;
+  constexpr int HALF = (N + 1) / 2, PARTS = N / HALF;
+  const Index row = batch * launch.table_batch_stride + token * launch.table_token_stride;
+  Angles<F, N> angles;
 #pragma unroll
-  for (int part = 0; part < N / HALF; ++part) {
-    const u64 at = row + (lane.interleaved ? (pair + part * plan.pairs) / 2 : pair + part * HALF);
-    const Pack<typename F::Real, HALF> cosines = load<HALF>(table + plan.cos_offset + at);
-    const Pack<typename F::Real, HALF> sines = load<HALF>(table + plan.sin_offset + at);
+  for (int part = 0; part < PARTS; ++part) {
+    const Index at = row + (INTERLEAVED ? lane + part * launch.span : lane * PARTS + part);
+    const Pack<Real, HALF> cosines = load<Real, HALF>(table, launch.cos_offset + at);
+    const Pack<Real, HALF> sines = load<Real, HALF>(table, launch.sin_offset + at);
 #pragma unroll
     for (int i = 0; i < HALF; ++i) {
-      lane.cosines[part * HALF + i] = scaled(cosines.at[i], plan, 0);
-      lane.sines[part * HALF + i] = scaled(sines.at[i], plan, 1);
+      angles.cosines[part * HALF + i] = cosines.at[i] * number<Real>(launch.cos_scale);
+      angles.sines[part * HALF + i] = sines.at[i] * number<Real>(launch.sin_scale);
     }
+  }
+  return angles;
+}
+
+template <bool INTERLEAVED, class F, int N>
+ROPE_FN Values<F, N> turn(Values<F, N> values, Angles<F, N> angles) {
+#pragma unroll
+  for (int pair = 0; pair < N; ++pair) {
+    const int first = INTERLEAVED ? 2 * pair : pair, second = first + (INTERLEAVED ? 1 : N);
+    const typename F::Real a = values.at[first], b = values.at[second];
+    const typename F::Real cosine = angles.cosines[pair], sine = angles.sines[pair];
+    values.at[first] = fused(a, cosine, -(b * sine));
+    values.at[second] = fused(b, cosine, a * sine);
+  }
+  return values;
+}
+
+// The common case, with nothing that it does not need: adjacent channels, no norm and no pages.
+// With REVISITS, a thread keeps its angles and goes on to every `operand.teams`th head.
+template <class F, int N, bool INTERLEAVED, bool REVISITS>
+ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffers& buffers,
+                        Place place) {
+  const u32 which = operand_of(launch, place.team.index);
+  ROPE_PARAMS Operand<u32>& operand = launch.operands[which];
+  const u32 batch = place.batch.index, token = place.token.index;
+  u32 head = place.team.index - operand.first_team;
+  if (head >= operand.teams || token >= launch.tokens || place.lane.index >= operand.lanes) return;
+
+  ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
+  ROPE_BUFFER char* dst = ROPE_PICK(buffers.dst, which);
+  const Lane<u32> lane = find_lane<N>(launch, operand, place.lane.index);
+  // The data has the longer way to come, so it is asked for before the table.
+  Share<F, N> share = load_share<F, N>(src, head_start(operand.src, batch, head, token), 1u, lane);
+  Angles<F, N> angles = {};
+  if (lane.turns) {
+    angles = load_angles<F, N, INTERLEAVED>(launch, buffers.table, batch, token, place.lane.index);
+  }
+  while (true) {
+    if (lane.turns) share = narrow(turn<INTERLEAVED>(widen(share), angles));
+    const u32 to = head_start(operand.dst, batch, head, token);
+    store(dst, to + lane.low, share.low);
+    store(dst, to + lane.high, share.high);
+    head += operand.teams;
+    if (!REVISITS || head >= operand.heads) return;
+    share = load_share<F, N>(src, head_start(operand.src, batch, head, token), 1u, lane);
   }
 }
 
-// Visits every `stride`th head from `head`, and returns how far past the last head that leads.
-template <class F, int N>
-ROPE_FN u64 visit_heads(ROPE_LOCAL const Lane<F, N>& lane, ROPE_PARAMS Operand& operand, u64 head,
-                        u64 stride, ROPE_BUFFER const typename F::Stored* src,
-                        ROPE_BUFFER typename F::Stored* dst) {
-  const u64 src_step = N > 1 ? 1 : operand.src.channel, dst_step = N > 1 ? 1 : operand.dst.channel;
-  src += operand.src.offset + lane.batch * operand.src.batch + lane.token * operand.src.token;
-  dst += operand.dst.offset + lane.batch * operand.dst.batch + lane.token * operand.dst.token;
+// One over the root mean square of a head. The threads of a team are a power of two in number, and
+// lie in one subgroup. All of them call this, those with no channels too, and get the same bits.
+template <class F, int N, class Index>
+ROPE_FN typename F::Real inverse_rms(ROPE_PARAMS Launch<Index>& launch,
+                                     ROPE_PARAMS Operand<Index>& operand,
+                                     ROPE_BUFFER const char* src, Index from, Axis threads) {
+  typedef typename F::Real Real;
+  Real sum = 0;
 #pragma unroll 1
-  for (; head < operand.heads; head += stride) {
-    ROPE_BUFFER const typename F::Stored* from = src + head * operand.src.head;
-    ROPE_BUFFER typename F::Stored* to = dst + head * operand.dst.head;
-    if (!lane.turns) {
-      if (operand.copies) store<N>(to + lane.low * dst_step, load<N>(from + lane.low * src_step));
-      continue;
-    }
-    Pack<typename F::Stored, N> low = load<N>(from + lane.low * src_step);
-    Pack<typename F::Stored, N> high = load<N>(from + lane.high * src_step);
-    if (lane.interleaved) {
+  for (Index index = threads.index; index < operand.lanes; index += threads.count) {
+    const Lane<Index> lane = find_lane<N>(launch, operand, index);
+    const Values<F, N> values = widen(load_share<F, N>(src, from, operand.src.channel, lane));
+    Real low = 0, high = 0;
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) {
-        turn<F>(low.at[2 * i], low.at[2 * i + 1], lane.cosines[i], lane.sines[i]);
-        turn<F>(high.at[2 * i], high.at[2 * i + 1], lane.cosines[N / 2 + i], lane.sines[N / 2 + i]);
+    for (int i = 0; i < N; ++i) {
+      low = fused(values.at[i], values.at[i], low);
+      high = fused(values.at[N + i], values.at[N + i], high);
+    }
+    sum += lane.high == lane.low ? low : low + high;
+  }
+#pragma unroll 1
+  for (u32 bit = threads.count / 2; bit > 0; bit /= 2) sum += exchange(sum, bit);
+  const Real epsilon = number<Real>(operand.norm.epsilon);
+  return Real(1) / root(fused(sum, number<Real>(operand.norm.inverse_dim), epsilon));
+}
+
+template <class F, int N, class Index>
+ROPE_FN Values<F, N> load_weights(ROPE_PARAMS Norm<Index>& norm, ROPE_BUFFER const char* weights,
+                                  Lane<Index> lane) {
+  if (norm.kind == WEIGHT_STORED) {
+    return widen(load_share<F, N>(weights, norm.offset, norm.stride, lane));
+  }
+  // Eight f32 weights are more than one access moves.
+  constexpr int WIDTH = N < 4 ? N : 4, PARTS = N / WIDTH;
+  Values<F, N> values;
+#pragma unroll
+  for (int part = 0; part < 2 * PARTS; ++part) {
+    const Index pack = norm.offset + (part < PARTS ? lane.low : lane.high) * norm.stride;
+    const Pack<float, WIDTH> loaded = load<float, WIDTH>(weights, pack * PARTS + part % PARTS);
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) values.at[part * WIDTH + i] = loaded.at[i];
+  }
+  return values;
+}
+
+// A destination whose channels are not adjacent, such as vLLM's cache of values, is written one
+// channel at a time. The sources are still read in packs.
+template <class T, int N, class Index>
+ROPE_FN void store_pack(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index to,
+                        Index pack, Pack<T, N> values) {
+  if (!operand.scatters) {
+    store(dst, to + pack * operand.dst.channel, values);
+    return;
+  }
+  Index run = 0, channel = pack * N;
+  if (operand.run != 0) {
+    run = channel / operand.run;
+    channel -= run * operand.run;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const Pack<T, 1> value = {{get(values, i)}};
+    store(dst, to + run * operand.run_stride + channel * operand.dst.channel, value);
+    if (++channel == operand.run) {
+      channel = 0;
+      ++run;
+    }
+  }
+}
+
+// All that can be asked of one head of one token.
+template <class F, int N, bool INTERLEAVED, class Index>
+ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buffers& buffers,
+                        Index batch, Index team, Index token, Axis threads) {
+  typedef typename F::Real Real;
+  const u32 which = operand_of(launch, team);
+  ROPE_PARAMS Operand<Index>& operand = launch.operands[which];
+  const Index head = team - operand.first_team, from = head_start(operand.src, batch, head, token);
+  ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
+
+  // In a paged cache, the block and the place in it stand for the batch row and the token.
+  Index block = batch, place = token;
+  ROPE_PARAMS Pages<Index>& pages = operand.pages;
+  if (pages.kind != ID_ABSENT) {
+    const Index at = pages.offset + batch * pages.batch_stride + token * pages.token_stride;
+    const u64 slot = load_integer(ROPE_PICK(buffers.slots, which), u32(pages.kind), at);
+    if (slot >= pages.capacity) return;  // A negative slot reads as a huge one.
+    block = Index(slot) / pages.block_size;
+    place = Index(slot) - block * pages.block_size;
+  }
+  const Index to = head_start(operand.dst, block, head, place);
+
+  // A norm reads the head twice, the second time from the cache.
+  const bool norms = operand.norm.kind != WEIGHT_ABSENT;
+  const Real factor = norms ? inverse_rms<F, N>(launch, operand, src, from, threads) : Real(1);
+#pragma unroll 1
+  for (Index index = threads.index; index < operand.lanes; index += threads.count) {
+    const Lane<Index> lane = find_lane<N>(launch, operand, index);
+    Share<F, N> share = load_share<F, N>(src, from, operand.src.channel, lane);
+    Values<F, N> values = widen(share);
+    if (norms) {
+      const Values<F, N> weights =
+          load_weights<F, N>(operand.norm, ROPE_PICK(buffers.weights, which), lane);
+      const Real bias = number<Real>(operand.norm.weight_bias);
+#pragma unroll
+      for (int i = 0; i < 2 * N; ++i) values.at[i] = values.at[i] * factor * (weights.at[i] + bias);
+    }
+    if (lane.turns) {
+      values = turn<INTERLEAVED>(
+          values, load_angles<F, N, INTERLEAVED>(launch, buffers.table, batch, token, index));
+    }
+    if (norms || lane.turns) share = narrow(values);
+    store_pack(operand, ROPE_PICK(buffers.dst, which), to, lane.low, share.low);
+    store_pack(operand, ROPE_PICK(buffers.dst, which), to, lane.high, share.high);
+  }
+}
+
+template <class F, int N, bool INTERLEAVED>
+ROPE_FN void rope_fused(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffers& buffers,
+                        Place place) {
+  if (place.team.index >= launch.teams || place.token.index >= launch.tokens) return;
+  visit_head<F, N, INTERLEAVED>(launch, buffers, place.batch.index, place.team.index,
+                                place.token.index, place.lane);
+}
+
+// For tensors whose indices need 64 bits, or whose sizes exceed the grid's.
+template <class F>
+ROPE_FN void rope_wide(ROPE_PARAMS Launch<u64>& launch, ROPE_LOCAL const Buffers& buffers,
+                       Place place) {
+  for (u64 batch = place.batch.index; batch < launch.batch; batch += place.batch.count) {
+    for (u64 token = place.token.index; token < launch.tokens; token += place.token.count) {
+      for (u64 team = place.team.index; team < launch.teams; team += place.team.count) {
+        visit_head<F, 1, false>(launch, buffers, batch, team, token, place.lane);
       }
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) turn<F>(low.at[i], high.at[i], lane.cosines[i], lane.sines[i]);
-    }
-    store<N>(to + lane.low * dst_step, low);
-    store<N>(to + lane.high * dst_step, high);
-  }
-  return head - operand.heads;
-}
-
-// N is 1 for any strides, or what fills 16 bytes when the planner found everything aligned.
-template <class F, int N>
-ROPE_FN void rope_rotate(ROPE_BUFFER const typename F::Stored* q_src,
-                         ROPE_BUFFER typename F::Stored* q_dst,
-                         ROPE_BUFFER const typename F::Stored* k_src,
-                         ROPE_BUFFER typename F::Stored* k_dst,
-                         ROPE_BUFFER const typename F::Real* table, ROPE_PARAMS Launch& launch,
-                         u64 index) {
-  for (; index < launch.work; index += launch.threads) {
-    const u64 group = index / launch.lanes, row = group / launch.head_groups;
-    Lane<F, N> lane = {};
-    lane.batch = row / launch.plan.tokens;
-    lane.token = row - lane.batch * launch.plan.tokens;
-    find_lane<F, N>(lane, launch, index - group * launch.lanes, table);
-
-    // The heads of k are numbered on from those of q.
-    u64 head = group - row * launch.head_groups;
-    head = visit_heads<F, N>(lane, launch.plan.operands[0], head, launch.head_groups, q_src, q_dst);
-    visit_heads<F, N>(lane, launch.plan.operands[1], head, launch.head_groups, k_src, k_dst);
-  }
-}
-
-struct Position {
-  u64 whole;       // Two's complement.
-  float fraction;  // Between -1 and 1.
-  bool valid;      // False for an f32 id that is NaN or beyond 2^63.
-};
-
-ROPE_FN Position find_position(ROPE_PARAMS RowsPlan& plan, ROPE_BUFFER const u32* ids, u64 axis,
-                               u64 row) {
-  const u64 batch = row / plan.tokens, token = row - batch * plan.tokens;
-  const u64 at = plan.id_offset + axis * plan.axis_stride + batch * plan.batch_stride +
-                 token * plan.token_stride;
-  Position position = {u64(plan.start) + u64(plan.step) * token, 0.0f, true};
-  if (plan.id_kind == ID_U32) {
-    position.whole += ids[at];
-  } else if (plan.id_kind == ID_I64) {
-    position.whole += ids[2 * at] | (u64(ids[2 * at + 1]) << 32);
-  } else if (plan.id_kind == ID_F32) {
-    position.valid = (ids[at] & 0x7fffffffu) < 0x5f000000u;
-    const float id = position.valid ? from_bits(ids[at]) : 0.0f;
-    position.whole += u64(i64(id));
-    position.fraction = id - float(i64(id));
-  }
-  return position;
-}
-
-// The arithmetic of src/ops/cpu/rows.rs: a wrapping multiply drops the whole turns exactly, and a
-// Taylor series about the nearest quarter turn does the rest. No library's sine is relied on.
-ROPE_FN void write_cos_sin(ROPE_PARAMS RowsLaunch& launch, u64 pair, Position position,
-                           ROPE_BUFFER float* cosine, ROPE_BUFFER float* sine) {
-  const u64 fraction = u64(i64(position.fraction * 4294967296.0f));
-  const u32 phase = u32((position.whole * launch.fine[pair] + fraction * launch.coarse[pair]) >> 32);
-  const u32 quarter = (phase + (1u << 29)) >> 30;
-  const float x = float(int(phase - (quarter << 30))) * (6.28318531f / 4294967296.0f);
-  const float x2 = position.valid ? x * x : from_bits(0x7fc00000u);
-  float s = fused(x2, 1.0f / 362880.0f, -1.0f / 5040.0f);
-  s = fused(x2, s, 1.0f / 120.0f);
-  s = fused(x2, s, -1.0f / 6.0f);
-  s = fused(x * x2, s, x);
-  float c = fused(x2, -1.0f / 3628800.0f, 1.0f / 40320.0f);
-  c = fused(x2, c, -1.0f / 720.0f);
-  c = fused(x2, c, 1.0f / 24.0f);
-  c = fused(x2, c, -0.5f);
-  c = fused(x2, c, 1.0f);
-  const float sign = (quarter & 2u) ? -1.0f : 1.0f;
-  *cosine = sign * ((quarter & 1u) ? -s : c);
-  *sine = sign * ((quarter & 1u) ? c : s);
-}
-
-#ifndef __METAL_VERSION__
-ROPE_FN void write_cos_sin(const RowsLaunch& launch, u64 pair, Position position, double* cosine,
-                           double* sine) {
-  const double fraction = position.valid ? position.fraction : from_bits(0x7fc00000u);
-  sincos((double(i64(position.whole)) + fraction) * launch.radians[pair], sine, cosine);
-}
-#endif
-
-// A thread keeps one pair and visits every `row_groups`th row.
-template <class Real>
-ROPE_FN void rope_rows(ROPE_BUFFER Real* table, ROPE_BUFFER const u32* ids,
-                       ROPE_PARAMS RowsLaunch& launch, u64 index) {
-  ROPE_PARAMS RowsPlan& plan = launch.plan;
-  const u64 rows = plan.batch * plan.tokens;
-  for (; index < launch.work; index += launch.threads) {
-    const u64 group = index / launch.pair_count, pair = index - group * launch.pair_count;
-    for (u64 row = group; row < rows; row += launch.row_groups) {
-      ROPE_BUFFER Real* cosine = table + row * plan.pairs + launch.first_pair + pair;
-      const Position position = find_position(plan, ids, launch.axes[pair], row);
-      write_cos_sin(launch, pair, position, cosine, cosine + rows * plan.pairs);
     }
   }
 }
+
+// The kernels of one dtype. A back end's PLAIN and FULL make an entry point that calls the function
+// given last; only FULL ones have weights and slots.
+#define ROPE_KERNELS(dtype, F, N, REVISITS)                                       \
+  PLAIN(rope_packed_##dtype, u32, rope_plain<F, N, false, REVISITS>)              \
+  PLAIN(rope_packed_interleaved_##dtype, u32, rope_plain<F, N, true, REVISITS>)   \
+  FULL(rope_fused_##dtype, u32, rope_fused<F, N, false>)                          \
+  FULL(rope_fused_interleaved_##dtype, u32, rope_fused<F, N, true>)               \
+  FULL(rope_strided_##dtype, u32, rope_fused<F, 1, false>)                        \
+  FULL(rope_wide_##dtype, u64, rope_wide<F>)

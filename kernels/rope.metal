@@ -1,36 +1,67 @@
-// Metal's number formats and entry points. src/ops/metal.rs puts rope.h in front of this file.
-#ifndef ROPE_H
+// Metal's number formats and entry points. src/ops/metal.rs puts our headers in front of this file.
+#ifndef ROPE_PRELUDE
+#include "prelude.h"
 #include "rope.h"
+#include "table.h"
 #endif
 
 struct F16 {
   typedef float Real;
   typedef half Stored;
   static ROPE_FN float widen(half value) { return float(value); }
-  static ROPE_FN half narrow(float value) { return half(value); }
+  static ROPE_FN void narrow(float a, float b, thread half& first, thread half& second) {
+    first = half(a);
+    second = half(b);
+  }
 };
 
-#define ROTATE(name, F, N)                                                   \
-  kernel void name(device const F::Stored* q_src [[buffer(0)]],              \
-                   device F::Stored* q_dst [[buffer(1)]],                    \
-                   device const F::Stored* k_src [[buffer(2)]],              \
-                   device F::Stored* k_dst [[buffer(3)]],                    \
-                   device const float* table [[buffer(4)]],                  \
-                   constant Launch& launch [[buffer(5)]],                    \
-                   uint index [[thread_position_in_grid]]) {                 \
-    rope_rotate<F, N>(q_src, q_dst, k_src, k_dst, table, launch, index);     \
+#define POSITION                                   \
+  uint3 block [[threadgroup_position_in_grid]],    \
+  uint3 blocks [[threadgroups_per_grid]],          \
+  uint3 member [[thread_position_in_threadgroup]], \
+  uint3 members [[threads_per_threadgroup]]
+#define PLACE find_place(block, blocks, member, members)
+
+// Metal's compiler may assume that two arguments do not overlap, while in place they are one
+// buffer. That is harmless here: every value that is stored depends on the load that it replaces.
+#define TENSORS                           \
+  device const char* table [[buffer(1)]], \
+  device const char* src0 [[buffer(2)]],  \
+  device const char* src1 [[buffer(3)]],  \
+  device const char* src2 [[buffer(4)]],  \
+  device char* dst0 [[buffer(5)]],        \
+  device char* dst1 [[buffer(6)]],        \
+  device char* dst2 [[buffer(7)]]
+
+#define WEIGHTS_AND_SLOTS                     \
+  device const char* weights0 [[buffer(8)]],  \
+  device const char* weights1 [[buffer(9)]],  \
+  device const char* weights2 [[buffer(10)]], \
+  device const char* slots0 [[buffer(11)]],   \
+  device const char* slots1 [[buffer(12)]],   \
+  device const char* slots2 [[buffer(13)]]
+
+#define PLAIN(name, Index, ...)                                                       \
+  kernel void name(POSITION, constant Launch<Index>& launch [[buffer(0)]], TENSORS) { \
+    const Buffers buffers = {table, {src0, src1, src2}, {dst0, dst1, dst2}, {}, {}};  \
+    __VA_ARGS__(launch, buffers, PLACE);                                              \
   }
 
-ROTATE(rope_packed_f32, F32, 4)
-ROTATE(rope_packed_bf16, PortableBf16, 8)
-ROTATE(rope_packed_f16, F16, 8)
-ROTATE(rope_strided_f32, F32, 1)
-ROTATE(rope_strided_bf16, PortableBf16, 1)
-ROTATE(rope_strided_f16, F16, 1)
+#define FULL(name, Index, ...)                                                          \
+  kernel void name(POSITION, constant Launch<Index>& launch [[buffer(0)]], TENSORS,     \
+                   WEIGHTS_AND_SLOTS) {                                                 \
+    const Buffers buffers = {table, {src0, src1, src2}, {dst0, dst1, dst2},             \
+                             {weights0, weights1, weights2}, {slots0, slots1, slots2}}; \
+    __VA_ARGS__(launch, buffers, PLACE);                                                \
+  }
 
-kernel void rope_rows_f32(device float* table [[buffer(0)]],
-                          device const u32* ids [[buffer(1)]],
-                          constant RowsLaunch& launch [[buffer(2)]],
-                          uint index [[thread_position_in_grid]]) {
-  rope_rows<float>(table, ids, launch, index);
+// Integer multiplies are slow on Apple's GPUs, so a thread spreads its set-up over several heads.
+ROPE_KERNELS(f32, Native<float>, 4, true)
+ROPE_KERNELS(bf16, PortableBf16, 8, true)
+ROPE_KERNELS(f16, F16, 8, true)
+
+kernel void rope_table_f32(POSITION, constant TableLaunch& launch [[buffer(0)]],
+                           device float* table [[buffer(1)]],
+                           device const char* ids [[buffer(2)]]) {
+  rope_table(launch, table, ids, PLACE);
 }

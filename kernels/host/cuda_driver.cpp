@@ -2,9 +2,11 @@
 // rope.cu without a GPU. Device memory is host memory, and a launch runs its threads in turn.
 //
 // Like the real driver, it refuses a launch beyond the limits, and a wait or a host copy while a
-// graph is being captured. Candle's own kernels are not here, so tests upload their inputs.
+// graph is being captured. It also refuses queries then, which shows that a launch makes none.
+// Candle's own kernels are not here, so tests upload their inputs.
 #include <dlfcn.h>
 
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <cstdlib>
@@ -13,22 +15,32 @@
 #include <string>
 #include <vector>
 
+#include "grid.h"
+
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
+#define blockIdx Grid::running->block
+#define gridDim Grid::running->blocks
+#define threadIdx Grid::running->member()
+#define blockDim Grid::running->members
 
-struct Index {
-  unsigned x;
-};
-static thread_local Index threadIdx, blockIdx, blockDim;
+template <class Real>
+static Real __shfl_xor_sync(unsigned mask, Real value, unsigned distance) {
+  return Real(Grid::running->exchange(value, distance, mask));
+}
+static double __longlong_as_double(long long bits) { return std::bit_cast<double>(bits); }
 static float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 static unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
 #include "../rope.cu"
 
 float F16::widen(u16 bits) { return std::bit_cast<_Float16>(bits); }
-u16 F16::narrow(float value) { return std::bit_cast<u16>(_Float16(value)); }
+void F16::narrow(float a, float b, u16& first, u16& second) {
+  first = std::bit_cast<u16>(_Float16(a));
+  second = std::bit_cast<u16>(_Float16(b));
+}
 
 namespace {
 
@@ -36,25 +48,30 @@ enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, WHI
 
 struct Kernel {
   void* entry;
-  bool makes_rows;
+  std::string name;
 };
 
 using Graph = std::vector<std::function<void()>>;
 thread_local Graph* capture;
+std::atomic<int> captures_in_any_thread;
 thread_local void* current_context;
 int any_handle;
 
+template <class First, class Second>
+std::function<void()> bind_two(void* entry, void** arguments) {
+  return std::bind(reinterpret_cast<void (*)(First, Second)>(entry),
+                   *static_cast<First*>(arguments[0]), *static_cast<Second*>(arguments[1]));
+}
+
 // Copies the arguments now, as the driver does, and returns what one thread runs.
 std::function<void()> bind(const Kernel& kernel, void** arguments) {
-  const auto pointer = [&](int i) { return *static_cast<void**>(arguments[i]); };
-  if (kernel.makes_rows) {
-    using Entry = void (*)(void*, void*, RowsLaunch);
-    return std::bind(Entry(kernel.entry), pointer(0), pointer(1),
-                     *static_cast<RowsLaunch*>(arguments[2]));
+  if (kernel.name.starts_with("rope_table")) {
+    return bind_two<TableLaunch, TableBuffers>(kernel.entry, arguments);
   }
-  using Entry = void (*)(void*, void*, void*, void*, void*, Launch);
-  return std::bind(Entry(kernel.entry), pointer(0), pointer(1), pointer(2), pointer(3), pointer(4),
-                   *static_cast<Launch*>(arguments[5]));
+  if (kernel.name.starts_with("rope_wide")) {
+    return bind_two<Launch<u64>, Buffers>(kernel.entry, arguments);
+  }
+  return bind_two<Launch<u32>, Buffers>(kernel.entry, arguments);
 }
 
 Status enqueue(std::function<void()> work) {
@@ -74,6 +91,8 @@ Status host_copy(void* to, const void* from, size_t bytes) {
   Status name() { return OK; }
 #define WAITS(name) \
   Status name() { return capture ? WHILE_CAPTURING : OK; }
+#define WAITS_FOR_EVERY_STREAM(name) \
+  Status name() { return captures_in_any_thread ? WHILE_CAPTURING : OK; }
 #define CREATES(name) \
   Status name(void** handle) { return *handle = &any_handle, OK; }
 
@@ -89,13 +108,13 @@ SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuGraphDestroy)
 SUCCEEDS(cuGraphExecDestroy)
 SUCCEEDS(cublasSetStream_v2)
-SUCCEEDS(cublasDestroy_v2)
 SUCCEEDS(curandSetStream)
 SUCCEEDS(curandSetPseudoRandomGeneratorSeed)
 SUCCEEDS(curandDestroyGenerator)
-WAITS(cuCtxSynchronize)
 WAITS(cuStreamSynchronize)
 WAITS(cuEventSynchronize)
+WAITS_FOR_EVERY_STREAM(cuCtxSynchronize)
+WAITS_FOR_EVERY_STREAM(cublasDestroy_v2)
 CREATES(cuDevicePrimaryCtxRetain)
 CREATES(cuStreamCreate)
 CREATES(cuEventCreate)
@@ -112,7 +131,7 @@ Status cuGetErrorString(int status, const char** text) { return cuGetErrorName(s
 Status cuDeviceGetAttribute(int* value, int attribute) {
   enum { MAJOR = 75, MINOR = 76 };
   *value = attribute == MAJOR ? 9 : attribute == MINOR ? 0 : 1;
-  return OK;
+  return capture ? WHILE_CAPTURING : OK;
 }
 
 // Exactly the bytes asked for, so that the sanitizer sees an overrun, and full of NaN.
@@ -145,31 +164,37 @@ Status cuModuleLoadData(std::string** module, const char* ptx) {
 
 // The kernel must be in what NVRTC made as well as in this library.
 Status cuModuleGetFunction(Kernel** kernel, const std::string* module, const char* name) {
+  if (capture) return WHILE_CAPTURING;
   void* entry = dlsym(RTLD_DEFAULT, name);
   if (!entry || module->find(std::string(".entry ") + name + "(") == std::string::npos) {
     return NOT_FOUND;
   }
-  return *kernel = new Kernel{entry, strstr(name, "rows") != nullptr}, OK;
+  return *kernel = new Kernel{entry, name}, OK;
 }
 
-Status cuLaunchKernel(const Kernel* kernel, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
-                      unsigned threads, unsigned threads_y, unsigned threads_z, unsigned, void*,
-                      void** arguments) {
-  const bool is_a_line = blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1;
-  if (!is_a_line || blocks == 0 || blocks > 0x7fffffff || threads == 0 || threads > 1024) {
+Status cuLaunchKernel(const Kernel* kernel, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
+                      unsigned x, unsigned y, unsigned z, unsigned, void*, void** arguments) {
+  const auto within = [](u64 count, u64 most) { return 1 <= count && count <= most; };
+  if (!within(blocks_x, 0x7fffffff) || !within(blocks_y, 65535) || !within(blocks_z, 65535) ||
+      !within(u64(x) * y * z, 1024) || !within(z, 64)) {
     return INVALID_VALUE;
   }
-  return enqueue([=, run_thread = bind(*kernel, arguments)] {
-    blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) run_thread();
-    }
+  return enqueue([=, thread_body = bind(*kernel, arguments)] {
+    Grid({blocks_x, blocks_y, blocks_z}, {x, y, z}).run(thread_body);
   });
 }
 
-Status cuStreamBeginCapture_v2() { return capture = new Graph, OK; }
+Status cuStreamBeginCapture_v2() {
+  ++captures_in_any_thread;
+  return capture = new Graph, OK;
+}
+
+Status cuStreamEndCapture(void*, Graph** graph) {
+  --captures_in_any_thread;
+  return *graph = capture, capture = nullptr, OK;
+}
+
 Status cuStreamIsCapturing(void*, int* active) { return *active = capture != nullptr, OK; }
-Status cuStreamEndCapture(void*, Graph** graph) { return *graph = capture, capture = nullptr, OK; }
 Status cuGraphInstantiateWithFlags(Graph** runnable, Graph* graph) { return *runnable = graph, OK; }
 Status cuGraphGetNodes(Graph* graph, void*, size_t* count) { return *count = graph->size(), OK; }
 

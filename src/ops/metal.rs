@@ -1,124 +1,153 @@
 //! Encodes `kernels/rope.metal` on Candle's command encoder. Nothing here waits for the device.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::sync::{Mutex, PoisonError};
-
-use candle_core::{MetalDevice, MetalError, Result, Storage};
-use candle_metal_kernels::MetalKernelError;
+use candle_core::{MetalDevice, MetalError, Result, Storage, bail};
 use candle_metal_kernels::metal::{ComputeCommandEncoder, ComputePipeline, Library};
-use objc2_metal::{MTLCompileOptions, MTLSize};
+use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLSize};
 
-use super::launch::{BLOCK, Capacity, Launch, RowsLaunch};
-use super::plan::{self, Plan};
-use super::rows::{self, Angles, RowsPlan};
+use super::launch::{
+    BUFFER_ORDER, Cache, Grid, HEADERS, Kernel, Launch, Limits, TableLaunch, Variant,
+};
+use super::plan::{OPERANDS, Plan};
 use super::storage::{Buffers, Held};
+use super::table::{Angles, TablePlan, buffer};
 
-const SOURCE: &str = concat!(
-    include_str!("../../kernels/rope.h"),
-    include_str!("../../kernels/rope.metal")
-);
+const SOURCE: &str = include_str!("../../kernels/rope.metal");
 
-pub(super) fn rotate(device: &MetalDevice, plan: &Plan, buffers: &Buffers) -> Result<()> {
-    let dtype = buffers.get(plan::slot::SRC[0])?.dtype();
+pub(super) const LIMITS: Limits = Limits {
+    block_threads: 256,
+    subgroup: 32,
+    max_blocks: Limits::MAX_BLOCKS,
+    max_index: i32::MAX as usize,
+    // Apple's GPUs run fewer threads at once than NVIDIA's, and take longer over each one's set-up.
+    enough_threads: 1 << 16,
+    max_heads: 4,
+};
+
+pub(super) fn rotate(
+    device: &MetalDevice,
+    limits: &Limits,
+    plan: &Plan,
+    buffers: &Buffers,
+) -> Result<()> {
     // Buffers are bound from their first byte, which Metal aligns to more than a pack.
-    let (kernel, launch) = Launch::new(plan, dtype, true, Capacity::GPU);
-    run(
-        device,
-        kernel,
-        buffers,
-        plan::slot::COUNT,
-        &launch,
-        launch.threads,
-    )
+    let kernel = Kernel::choose(plan, true, limits);
+    let pipeline = Pipeline::get(device, kernel)?;
+    let limits = &pipeline.within(limits);
+    let order = match kernel.variant {
+        // The table, the sources and the destinations.
+        Variant::Packed => &BUFFER_ORDER[..1 + 2 * OPERANDS],
+        _ => &BUFFER_ORDER,
+    };
+    match kernel.variant {
+        Variant::Wide => pipeline.run(
+            device,
+            Launch::<u64>::new(plan, kernel, limits),
+            buffers,
+            order,
+        ),
+        _ => pipeline.run(
+            device,
+            Launch::<u32>::new(plan, kernel, limits),
+            buffers,
+            order,
+        ),
+    }
 }
 
-pub(super) fn rows(
+pub(super) fn table(
     device: &MetalDevice,
-    plan: &RowsPlan,
+    limits: &Limits,
+    plan: &TablePlan,
     angles: &Angles,
     buffers: &Buffers,
 ) -> Result<()> {
-    let kernel = RowsLaunch::kernel(buffers.get(rows::slot::TABLE)?.dtype());
-    RowsLaunch::all(plan, angles, Capacity::GPU).try_for_each(|launch| {
-        run(
-            device,
-            kernel,
-            buffers,
-            rows::slot::COUNT,
-            &launch,
-            launch.threads,
-        )
-    })
+    let pipeline = Pipeline::get(device, Kernel::table(false))?;
+    let limits = &pipeline.within(limits);
+    let launches = TableLaunch::all(plan, angles, limits);
+    pipeline.run(device, launches, buffers, &[buffer::TABLE, buffer::IDS])
 }
 
-/// Binds each slot at its own number, and `arguments` after them.
-fn run<T>(
-    device: &MetalDevice,
-    kernel: &'static str,
-    buffers: &Buffers,
-    slots: usize,
-    arguments: &T,
-    threads: usize,
-) -> Result<()> {
-    let pipeline = pipeline(device, kernel).map_err(MetalError::from)?;
-    // This holds the device's mutex, so no Candle op may run before it is dropped.
-    let guard = device.command_encoder()?;
-    let encoder: &ComputeCommandEncoder = guard.as_ref();
-    encoder.set_compute_pipeline_state(&pipeline);
-    for slot in 0..slots {
-        // Metal wants every argument bound, so a slot that is never touched repeats slot 0.
-        let held = buffers.held[buffers.owner[slot]]
-            .as_ref()
-            .or(buffers.held[0].as_ref());
-        let Some(held) = held else { continue };
-        let Storage::Metal(storage) = &**held else {
-            continue;
-        };
-        // Candle places its barriers by these two calls, so whatever is written is an output.
-        match held {
-            Held::Read(_) => encoder.set_input_buffer(slot, Some(storage.buffer()), 0),
-            _ => encoder.set_output_buffer(slot, Some(storage.buffer()), 0),
+/// A compiled kernel, with limits of its own that depend on the GPU and on the registers it uses.
+struct Pipeline {
+    state: ComputePipeline,
+    max_threads: usize,
+    subgroup: usize,
+}
+
+impl Pipeline {
+    /// Compiles the source once for each GPU, and each of its kernels on first use.
+    fn get(device: &MetalDevice, kernel: Kernel) -> Result<&'static Self> {
+        static LIBRARIES: Cache<u64, Library> = Cache::new();
+        static PIPELINES: Cache<(u64, Kernel), Pipeline> = Cache::new();
+
+        let gpu = device.registry_id();
+        PIPELINES.get((gpu, kernel), || {
+            let library = LIBRARIES.get(gpu, || {
+                let options = MTLCompileOptions::new();
+                #[allow(deprecated, reason = "its replacement needs macOS 15")]
+                options.setFastMathEnabled(false);
+                let source = [HEADERS, SOURCE].concat();
+                let library = device.new_library_with_source(&source, Some(&options));
+                Ok(library.map_err(MetalError::from)?)
+            })?;
+            let state = (library.get_function(&kernel.name(), None))
+                .and_then(|function| device.new_compute_pipeline_state_with_function(&function))
+                .map_err(MetalError::from)?;
+            Ok(Self {
+                max_threads: state.max_total_threads_per_threadgroup(),
+                subgroup: state.as_ref().threadExecutionWidth(),
+                state,
+            })
+        })
+    }
+
+    fn within(&self, limits: &Limits) -> Limits {
+        Limits {
+            block_threads: limits.block_threads.min(self.max_threads),
+            subgroup: limits.subgroup.min(self.subgroup),
+            ..*limits
         }
     }
-    encoder.set_bytes(slots, arguments);
-    let line = |width| MTLSize {
+
+    /// Binds each launch as buffer 0, and after it the buffers in `order`, whose first is the table.
+    fn run<T>(
+        &self,
+        device: &MetalDevice,
+        launches: impl IntoIterator<Item = (T, Grid)>,
+        buffers: &Buffers,
+        order: &[usize],
+    ) -> Result<()> {
+        let held = |buffer: usize| buffers.held[buffers.owner[buffer]].as_ref();
+        for (launch, grid) in launches {
+            // This holds the device's mutex, so no Candle op may run before it is dropped.
+            let guard = device.command_encoder()?;
+            let encoder: &ComputeCommandEncoder = guard.as_ref();
+            encoder.set_compute_pipeline_state(&self.state);
+            encoder.set_bytes(0, &launch);
+            for (index, &buffer) in (1..).zip(order) {
+                // Metal wants every argument bound, so the table stands in for one that is unused.
+                let held = held(buffer).or(held(order[0]));
+                let Some(Storage::Metal(storage)) = held.map(|held| &**held) else {
+                    bail!("rope: buffer {buffer} is not on a Metal device")
+                };
+                // Candle places its barriers by these two calls, so what is written is an output.
+                match held {
+                    Some(Held::Read(_)) => {
+                        encoder.set_input_buffer(index, Some(storage.buffer()), 0)
+                    }
+                    _ => encoder.set_output_buffer(index, Some(storage.buffer()), 0),
+                }
+            }
+            encoder.dispatch_thread_groups(size(grid.blocks), size(grid.block));
+        }
+        Ok(())
+    }
+}
+
+fn size([width, height, depth]: [usize; 3]) -> MTLSize {
+    MTLSize {
         width,
-        height: 1,
-        depth: 1,
-    };
-    let group = BLOCK.min(pipeline.max_total_threads_per_threadgroup());
-    encoder.dispatch_threads(line(threads), line(group));
-    Ok(())
-}
-
-/// Compiles the source once for each GPU, and each of its kernels on first use.
-fn pipeline(
-    device: &MetalDevice,
-    kernel: &'static str,
-) -> std::result::Result<ComputePipeline, MetalKernelError> {
-    type Compiled = (Library, BTreeMap<&'static str, ComputePipeline>);
-    static COMPILED: Mutex<BTreeMap<u64, Compiled>> = Mutex::new(BTreeMap::new());
-
-    let device = device.device();
-    let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
-    let (library, pipelines) = match compiled.entry(device.registry_id()) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => {
-            let options = MTLCompileOptions::new();
-            #[allow(deprecated, reason = "its replacement needs macOS 15")]
-            options.setFastMathEnabled(false);
-            entry.insert((
-                device.new_library_with_source(SOURCE, Some(&options))?,
-                BTreeMap::new(),
-            ))
-        }
-    };
-    if let Some(pipeline) = pipelines.get(kernel) {
-        return Ok(pipeline.clone());
+        height,
+        depth,
     }
-    let function = library.get_function(kernel, None)?;
-    let pipeline = device.new_compute_pipeline_state_with_function(&function)?;
-    pipelines.insert(kernel, pipeline.clone());
-    Ok(pipeline)
 }

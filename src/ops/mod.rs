@@ -41,9 +41,9 @@ pub(crate) fn rotate<const N: usize>(
     rotate_with(turn, table, jobs, |plan, buffers| match table.device() {
         Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => cuda::rotate(device, plan, buffers),
+        Device::Cuda(device) => cuda::rotate(device, &cuda::LIMITS, plan, buffers),
         #[cfg(feature = "metal")]
-        Device::Metal(device) => metal::rotate(device, plan, buffers),
+        Device::Metal(device) => metal::rotate(device, &metal::LIMITS, plan, buffers),
         device => missing_back_end(device),
     })
 }
@@ -98,9 +98,9 @@ pub(crate) fn table(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) -
     table_with(angles, ids, dtype, device, |plan, buffers| match device {
         Device::Cpu => cpu::table(cpu::Level::best()?, plan, angles, buffers),
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => cuda::rows(device, plan, angles, buffers),
+        Device::Cuda(device) => cuda::table(device, &cuda::LIMITS, plan, angles, buffers),
         #[cfg(feature = "metal")]
-        Device::Metal(device) => metal::rows(device, plan, angles, buffers),
+        Device::Metal(device) => metal::table(device, &metal::LIMITS, plan, angles, buffers),
         device => missing_back_end(device),
     })
 }

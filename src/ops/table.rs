@@ -11,8 +11,6 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 pub(super) mod buffer {
     pub const TABLE: usize = 0;
     pub const IDS: usize = 1;
-    #[cfg(any(feature = "cuda", feature = "metal"))]
-    pub const COUNT: usize = 2;
 }
 
 /// How far each pair turns for one step along its axis.
@@ -91,11 +89,10 @@ pub(super) enum IdKind {
     I32 = 4,
 }
 
-/// A checked table. `kernels/rope.h` declares the same struct.
+/// A checked table.
 ///
 /// A token's position is its id, if there are ids, plus `start + step * token`.
 #[derive(Clone, Copy, Debug)]
-#[repr(C)]
 pub(super) struct TablePlan {
     pub batch: usize,
     pub tokens: usize,

@@ -3,10 +3,12 @@
 //! Inputs are made and results are compared on the CPU, so a device needs no kernel but ours.
 
 mod allocations;
-#[cfg(feature = "cuda")]
-mod cuda;
 mod errors;
+#[cfg(any(feature = "cuda", feature = "metal"))]
+mod gpu;
 mod gradients;
+#[cfg(feature = "metal")]
+mod metal;
 mod positions;
 mod properties;
 mod serving;

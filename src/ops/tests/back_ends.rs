@@ -5,38 +5,75 @@ use std::sync::LazyLock;
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::ops::cpu::{self, Level};
+#[cfg(feature = "cuda")]
+use crate::ops::cuda;
+#[cfg(any(feature = "cuda", feature = "metal"))]
+use crate::ops::launch::Limits;
+#[cfg(feature = "metal")]
+use crate::ops::metal;
 use crate::ops::{self, Angles, Ids, Job, Turn};
 
 #[derive(Debug)]
 pub enum BackEnd {
     Cpu(Level),
-    /// Through the crate's own dispatch: a GPU, or a driver that stands in for one.
-    Device(Device),
+    /// A GPU, or a driver that stands in for one.
+    #[cfg(feature = "cuda")]
+    Cuda(Device, Limits),
+    #[cfg(feature = "metal")]
+    Metal(Device, Limits),
 }
 
+/// A build for a GPU fails here if the machine has none.
 pub static ALL: LazyLock<Vec<BackEnd>> = LazyLock::new(|| {
     let levels = Level::available().into_iter();
-    let mut all: Vec<_> = levels.map(|(_, level)| BackEnd::Cpu(level)).collect();
-    if cfg!(feature = "cuda") {
-        all.push(BackEnd::Device(Device::new_cuda(0).unwrap()));
-    }
-    if cfg!(feature = "metal") {
-        all.push(BackEnd::Device(Device::new_metal(0).unwrap()));
-    }
+    let all = levels.map(|(_, level)| BackEnd::Cpu(level));
+    #[cfg(feature = "cuda")]
+    let all = all.chain(sizes(BackEnd::Cuda, Device::new_cuda(0), cuda::LIMITS));
+    #[cfg(feature = "metal")]
+    let all = all.chain(sizes(BackEnd::Metal, Device::new_metal(0), metal::LIMITS));
+    let all = all.collect();
     println!("back ends: {all:?}");
     all
 });
 
+/// A GPU as it is, and planned for as if it were so small that small tensors do what large ones do.
+#[cfg(any(feature = "cuda", feature = "metal"))]
+fn sizes(
+    back_end: fn(Device, Limits) -> BackEnd,
+    device: Result<Device>,
+    real: Limits,
+) -> [BackEnd; 3] {
+    // Threads take several heads, tokens and lanes each.
+    let full = Limits {
+        block_threads: 40,
+        subgroup: 4,
+        enough_threads: 8,
+        ..real
+    };
+    // Everything needs the wide kernel, which goes round its grid several times.
+    let exceeded = Limits {
+        block_threads: 64,
+        max_blocks: [2, 2, 1],
+        max_index: 0,
+        ..real
+    };
+    let device = device.unwrap();
+    [real, full, exceeded].map(|limits| back_end(device.clone(), limits))
+}
+
 impl BackEnd {
     pub fn device(&self) -> &Device {
         match self {
-            Self::Device(device) => device,
-            _ => &Device::Cpu,
+            Self::Cpu(_) => &Device::Cpu,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(device, _) => device,
+            #[cfg(feature = "metal")]
+            Self::Metal(device, _) => device,
         }
     }
 
     pub fn supports(&self, dtype: DType) -> bool {
-        dtype != DType::F64 || matches!(self, Self::Cpu(_)) || self.device().is_cuda()
+        dtype != DType::F64 || !self.device().is_metal()
     }
 
     pub fn rotate<const N: usize>(
@@ -45,22 +82,36 @@ impl BackEnd {
         table: &Tensor,
         jobs: [Job; N],
     ) -> Result<[Tensor; N]> {
-        match self {
-            Self::Cpu(level) => ops::rotate_with(turn, table, jobs, |plan, buffers| {
-                cpu::rotate(*level, plan, buffers)
-            }),
-            Self::Device(_) => ops::rotate(turn, table, jobs),
-        }
+        ops::rotate_with(turn, table, jobs, |plan, buffers| match self {
+            Self::Cpu(level) => cpu::rotate(*level, plan, buffers),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(device, limits) => {
+                cuda::rotate(device.as_cuda_device()?, limits, plan, buffers)
+            }
+            #[cfg(feature = "metal")]
+            Self::Metal(device, limits) => {
+                metal::rotate(device.as_metal_device()?, limits, plan, buffers)
+            }
+        })
     }
 
     pub fn table(&self, angles: &Angles, ids: &Ids, dtype: DType) -> Result<Tensor> {
-        match self {
-            Self::Cpu(level) => {
-                ops::table_with(angles, ids, dtype, &Device::Cpu, |plan, buffers| {
-                    cpu::table(*level, plan, angles, buffers)
-                })
-            }
-            Self::Device(device) => ops::table(angles, ids, dtype, device),
-        }
+        ops::table_with(
+            angles,
+            ids,
+            dtype,
+            self.device(),
+            |plan, buffers| match self {
+                Self::Cpu(level) => cpu::table(*level, plan, angles, buffers),
+                #[cfg(feature = "cuda")]
+                Self::Cuda(device, limits) => {
+                    cuda::table(device.as_cuda_device()?, limits, plan, angles, buffers)
+                }
+                #[cfg(feature = "metal")]
+                Self::Metal(device, limits) => {
+                    metal::table(device.as_metal_device()?, limits, plan, angles, buffers)
+                }
+            },
+        )
     }
 }

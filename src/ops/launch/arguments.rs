@@ -1,0 +1,257 @@
+//! The arguments of a rotation kernel. `kernels/rope.h` declares the same structs.
+//!
+//! Offsets, strides and channel numbers count packs, which are single channels for the strided and
+//! wide kernels. A real number is sent as the bits of the type that the kernel computes in.
+
+use super::kernel::{present, turning};
+use super::{Grid, Kernel, Limits, Variant};
+use crate::ops::plan::{self, Format, NormPlan, OPERANDS, OperandPlan, Plan, SlotKind};
+use crate::ops::table::IdKind;
+
+/// The type that a kernel computes its indices in: u64 for [`Variant::Wide`], and otherwise u32.
+pub(in crate::ops) trait Index: Copy + Default {
+    /// [`Kernel::choose`] has seen to it that every value that is used fits.
+    fn of(value: usize) -> Self;
+}
+
+impl Index for u32 {
+    fn of(value: usize) -> Self {
+        value as Self
+    }
+}
+
+impl Index for u64 {
+    fn of(value: usize) -> Self {
+        value as Self
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Strides<I> {
+    pub offset: I,
+    pub batch: I,
+    pub head: I,
+    pub token: I,
+    pub channel: I,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum WeightKind {
+    /// In the format of the operand.
+    Stored = 1,
+    F32 = 2,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Norm<I> {
+    pub epsilon: u64,
+    pub inverse_dim: u64,
+    /// What is added to each weight.
+    pub weight_bias: u64,
+    /// A [`WeightKind`], or 0 for no norm. This and the next two describe the weight.
+    pub kind: I,
+    pub offset: I,
+    pub stride: I,
+    pub padding: I,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Pages<I> {
+    /// An [`IdKind`], which is 0 for no pages. This and the next three describe the slots.
+    pub kind: I,
+    pub offset: I,
+    pub batch_stride: I,
+    pub token_stride: I,
+    /// The first slot that is out of range.
+    pub capacity: I,
+    pub block_size: I,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(super) struct Operand<I> {
+    /// A team is the threads that share a head. Team `t` of an operand takes every `teams`th head
+    /// from head `t`.
+    pub first_team: I,
+    pub teams: I,
+    pub heads: I,
+    /// Each lane takes two packs of a head. The first lanes turn theirs, and the rest pass them on.
+    pub lanes: I,
+    pub turning_lanes: I,
+    pub passing_packs: I,
+    pub src: Strides<I>,
+    pub dst: Strides<I>,
+    /// 1 if the destination is written one channel at a time. Its strides then count channels.
+    pub scatters: I,
+    /// A scattered head lies in runs of this many channels, or in one run if this is 0.
+    pub run: I,
+    pub run_stride: I,
+    pub padding: I,
+    pub norm: Norm<I>,
+    pub pages: Pages<I>,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(in crate::ops) struct Launch<I> {
+    pub(super) cos_scale: u64,
+    pub(super) sin_scale: u64,
+    pub(super) batch: I,
+    pub(super) teams: I,
+    pub(super) tokens: I,
+    /// The first pack that turns.
+    pub(super) start: I,
+    /// From the first pack of a lane that turns to its second.
+    pub(super) span: I,
+    pub(super) padding: I,
+    /// These four count halves of a pack.
+    pub(super) cos_offset: I,
+    pub(super) sin_offset: I,
+    pub(super) table_batch_stride: I,
+    pub(super) table_token_stride: I,
+    pub(super) operands: [Operand<I>; OPERANDS],
+}
+
+impl<I: Index> Launch<I> {
+    /// The arguments and the threads for the kernel that was chosen for `plan`, or `None` if there
+    /// is nothing to write, as when a tensor is copied onto itself.
+    pub fn new(plan: &Plan, kernel: Kernel, limits: &Limits) -> Option<(Self, Grid)> {
+        let width = kernel.width();
+        let lanes = present(plan).map(|operand| operand.lanes(width)).max();
+        let lanes = lanes.filter(|&lanes| lanes > 0)?;
+        let visits = match kernel.variant {
+            Variant::Packed => {
+                let heads: usize = present(plan).map(|operand| operand.heads).sum();
+                limits.visits(plan.batch * plan.tokens * heads * lanes, limits.max_heads)
+            }
+            _ => 1,
+        };
+        let mut teams = 0;
+        let operands = plan.operands.each_ref().map(|operand| {
+            let first_team = teams;
+            if operand.lanes(width) > 0 {
+                teams += operand.heads.div_ceil(visits);
+            }
+            Operand::new(operand, kernel, first_team, teams - first_team)
+        });
+        let team_threads = match present(plan).any(|operand| operand.norm.is_some()) {
+            true => lanes.next_power_of_two().min(limits.subgroup),
+            false => lanes.min(limits.block_threads),
+        };
+
+        let channels = turning(plan).map(|operand| operand.channels);
+        let channels = channels.unwrap_or_default();
+        let span = match kernel.interleaved {
+            true => channels.pairs,
+            false => channels.block_pairs,
+        };
+        let halves = |entries: usize| I::of(entries / width.div_ceil(2));
+        let launch = Self {
+            cos_scale: real(plan.scales[0], kernel),
+            sin_scale: real(plan.scales[1], kernel),
+            batch: I::of(plan.batch),
+            teams: I::of(teams),
+            tokens: I::of(plan.tokens),
+            start: I::of(channels.start / width),
+            span: I::of(span / width),
+            padding: I::default(),
+            cos_offset: halves(plan.cos_offset),
+            sin_offset: halves(plan.sin_offset),
+            table_batch_stride: halves(plan.table_batch_stride),
+            table_token_stride: halves(plan.table_token_stride),
+            operands,
+        };
+        let grid = Grid::new(team_threads, [plan.batch, teams, plan.tokens], limits);
+        Some((launch, grid))
+    }
+}
+
+impl<I: Index> Operand<I> {
+    fn new(plan: &OperandPlan, kernel: Kernel, first_team: usize, teams: usize) -> Self {
+        let width = kernel.width();
+        let scatters = !plan.writes_packs(width);
+        let mut dst = Strides::new(plan.dst, plan.dst_unit(width));
+        let (run, run_stride) = plan.runs().unwrap_or_default();
+        if run > 0 && !scatters {
+            // Each run is one pack.
+            dst.channel = I::of(run_stride / width);
+        }
+        let norm = |norm| Norm::new(norm, plan.channels.head_dim, kernel);
+        Self {
+            first_team: I::of(first_team),
+            teams: I::of(teams),
+            heads: I::of(plan.heads),
+            lanes: I::of(plan.lanes(width)),
+            turning_lanes: I::of(plan.channels.pairs / width),
+            passing_packs: I::of(plan.passing_packs(width)),
+            src: Strides::new(plan.src, width),
+            dst,
+            scatters: I::of(scatters.into()),
+            run: I::of(run),
+            run_stride: I::of(run_stride),
+            padding: I::default(),
+            norm: plan.norm.map(norm).unwrap_or_default(),
+            pages: plan.pages.map(Pages::new).unwrap_or_default(),
+        }
+    }
+}
+
+impl<I: Index> Strides<I> {
+    fn new(at: plan::Strides, width: usize) -> Self {
+        Self {
+            offset: I::of(at.offset / width),
+            batch: I::of(at.batch / width),
+            head: I::of(at.head / width),
+            token: I::of(at.token / width),
+            // Adjacent channels make adjacent packs.
+            channel: I::of(at.channel),
+        }
+    }
+}
+
+impl<I: Index> Norm<I> {
+    fn new(norm: NormPlan, head_dim: usize, kernel: Kernel) -> Self {
+        let kind = match norm.weight_is_f32 {
+            true => WeightKind::F32,
+            false => WeightKind::Stored,
+        };
+        Self {
+            epsilon: real(norm.eps, kernel),
+            inverse_dim: real(1.0 / head_dim as f64, kernel),
+            // Adding -0 changes no number, while adding 0 changes -0.
+            weight_bias: real(if norm.adds_one { 1.0 } else { -0.0 }, kernel),
+            kind: I::of(kind as usize),
+            offset: I::of(norm.weight_offset / kernel.width()),
+            stride: I::of(norm.weight_stride),
+            padding: I::default(),
+        }
+    }
+}
+
+impl<I: Index> Pages<I> {
+    fn new(pages: plan::Pages) -> Self {
+        let kind = match pages.slot_kind {
+            SlotKind::U32 => IdKind::U32,
+            SlotKind::I32 => IdKind::I32,
+            SlotKind::I64 => IdKind::I64,
+        };
+        Self {
+            kind: I::of(kind as usize),
+            offset: I::of(pages.slot_offset),
+            batch_stride: I::of(pages.slot_batch_stride),
+            token_stride: I::of(pages.slot_token_stride),
+            capacity: I::of(pages.blocks * pages.block_size),
+            block_size: I::of(pages.block_size),
+        }
+    }
+}
+
+fn real(value: f64, kernel: Kernel) -> u64 {
+    match kernel.format {
+        Format::F64 => value.to_bits(),
+        Format::F32 | Format::BF16 | Format::F16 => (value as f32).to_bits().into(),
+    }
+}

@@ -1,0 +1,208 @@
+//! Chooses the quickest kernel that can run a plan.
+
+use super::{Limits, PACK_BYTES};
+use crate::ops::plan::{Format, OperandPlan, Plan, Strides};
+
+/// A packed kernel has a thread for each lane, and every GPU allows a block of this many.
+const MAX_PACKED_LANES: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::ops) enum Variant {
+    /// Rotates and copies in packs, and does nothing else.
+    Packed,
+    /// Also norms, fills pages, and writes to channels that are not adjacent.
+    Fused,
+    /// The same, one channel at a time, for sources with any strides.
+    Strided,
+    /// The same with 64-bit indices, for any size.
+    Wide,
+    /// Makes cosines and sines.
+    Table,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::ops) struct Kernel {
+    pub variant: Variant,
+    pub format: Format,
+    /// Whether a pack holds both channels of its pairs.
+    pub interleaved: bool,
+}
+
+impl Kernel {
+    /// `aligned` says whether every buffer starts at a multiple of [`PACK_BYTES`].
+    pub fn choose(plan: &Plan, aligned: bool, limits: &Limits) -> Self {
+        let width = pack_width(plan.format);
+        let is_plain = |operand: &OperandPlan| {
+            (operand.norm.is_none() && operand.pages.is_none())
+                && operand.writes_packs(width)
+                && operand.lanes(width) <= MAX_PACKED_LANES
+        };
+        let variant = if aligned && reads_packs(plan, width) && fits(plan, width, limits) {
+            match present(plan).all(is_plain) {
+                true => Variant::Packed,
+                false => Variant::Fused,
+            }
+        } else if fits(plan, 1, limits) {
+            Variant::Strided
+        } else {
+            Variant::Wide
+        };
+        let interleaved = matches!(variant, Variant::Packed | Variant::Fused)
+            && turning(plan).is_some_and(|operand| operand.channels.block_pairs == 1);
+        Self {
+            variant,
+            format: plan.format,
+            interleaved,
+        }
+    }
+
+    /// The kernel that makes a table in f64, or else in f32.
+    pub fn table(is_f64: bool) -> Self {
+        Self {
+            variant: Variant::Table,
+            format: if is_f64 { Format::F64 } else { Format::F32 },
+            interleaved: false,
+        }
+    }
+
+    /// Its name in the source, such as `rope_packed_interleaved_bf16`.
+    pub fn name(self) -> String {
+        let pairing = if self.interleaved { "_interleaved" } else { "" };
+        format!("rope_{:?}{pairing}_{:?}", self.variant, self.format).to_lowercase()
+    }
+
+    /// The channels that it reads at once.
+    pub(super) fn width(self) -> usize {
+        match self.variant {
+            Variant::Packed | Variant::Fused => pack_width(self.format),
+            Variant::Strided | Variant::Wide | Variant::Table => 1,
+        }
+    }
+}
+
+/// How an operand falls into packs of `width` channels.
+impl OperandPlan {
+    /// The packs of a head that are written without turning.
+    pub(super) fn passing_packs(&self, width: usize) -> usize {
+        let channels = self.channels.head_dim - 2 * self.channels.pairs;
+        usize::from(self.writes_rest) * channels / width
+    }
+
+    /// The threads that a head can use, each with two packs.
+    pub(super) fn lanes(&self, width: usize) -> usize {
+        self.channels.pairs / width + self.passing_packs(width).div_ceil(2)
+    }
+
+    /// The length and the stride of the runs into which a paged cache cuts a head, if it does.
+    pub(super) fn runs(&self) -> Option<(usize, usize)> {
+        let pages = (self.pages).filter(|pages| pages.run < self.channels.head_dim)?;
+        Some((pages.run, pages.run_stride))
+    }
+
+    /// Whether the destination takes whole packs, evenly spaced.
+    pub(super) fn writes_packs(&self, width: usize) -> bool {
+        let is_a_pack = |(run, stride): (usize, usize)| run == width && whole(width, [stride]);
+        has_packs(self.dst, width) && self.runs().is_none_or(is_a_pack)
+    }
+
+    /// The elements that the destination's indices count in.
+    pub(super) fn dst_unit(&self, width: usize) -> usize {
+        if self.writes_packs(width) { width } else { 1 }
+    }
+}
+
+pub(super) fn present(plan: &Plan) -> impl Iterator<Item = &OperandPlan> {
+    plan.operands.iter().filter(|operand| operand.heads > 0)
+}
+
+/// One of the operands that turn, all of which have the same channels.
+pub(super) fn turning(plan: &Plan) -> Option<&OperandPlan> {
+    present(plan).find(|operand| operand.channels.pairs > 0)
+}
+
+fn pack_width(format: Format) -> usize {
+    match format {
+        Format::BF16 | Format::F16 => PACK_BYTES / 2,
+        Format::F32 => PACK_BYTES / 4,
+        Format::F64 => PACK_BYTES / 8,
+    }
+}
+
+fn whole<const N: usize>(width: usize, values: [usize; N]) -> bool {
+    values.iter().all(|value| value.is_multiple_of(width))
+}
+
+fn has_packs(at: Strides, width: usize) -> bool {
+    width == 1 || (at.channel == 1 && whole(width, [at.offset, at.batch, at.head, at.token]))
+}
+
+/// Whether every run of channels, weights and table entries starts and ends with a pack.
+fn reads_packs(plan: &Plan, width: usize) -> bool {
+    present(plan).all(|operand| {
+        let channels = operand.channels;
+        whole(width, [channels.head_dim, channels.start, channels.pairs])
+            && (channels.block_pairs == 1 || whole(width, [channels.block_pairs]))
+            && (channels.pairs == 0 || whole(width, [plan.cos_offset, plan.sin_offset]))
+            && has_packs(operand.src, width)
+            && (operand.norm)
+                .is_none_or(|norm| norm.weight_stride == 1 && whole(width, [norm.weight_offset]))
+    })
+}
+
+/// Whether the grid has a team for every head, and every index fits in 32 bits.
+///
+/// Indices count packs, so that 32 bits reach 32 GiB or more.
+fn fits(plan: &Plan, width: usize, limits: &Limits) -> bool {
+    let (batch, tokens) = (plan.batch, plan.tokens);
+    let within = |index: usize, unit: usize| index / unit <= limits.max_index;
+    // Weights and the table may be read in halves of a pack.
+    let half = width.div_ceil(2);
+    let operand_fits = |operand: &OperandPlan| {
+        let (heads, head_dim, pairs) = (
+            operand.heads,
+            operand.channels.head_dim,
+            operand.channels.pairs,
+        );
+        let last_of = |at: Strides, batch, tokens, [runs, run, run_stride]: [usize; 3]| {
+            let strides = [at.batch, at.head, at.token, run_stride, at.channel];
+            last(at.offset, [batch, heads, tokens, runs, run], strides)
+        };
+        let (unbroken, unit) = ([1, head_dim, 0], operand.dst_unit(width));
+        let destination_fits = match operand.pages {
+            None => within(last_of(operand.dst, batch, tokens, unbroken), unit),
+            Some(pages) => {
+                let runs = [head_dim / pages.run, pages.run, pages.run_stride];
+                let slot_strides = [pages.slot_batch_stride, pages.slot_token_stride];
+                within(
+                    last_of(operand.dst, pages.blocks, pages.block_size, runs),
+                    unit,
+                ) && within(pages.blocks * pages.block_size, 1)
+                    && within(last(pages.slot_offset, [batch, tokens], slot_strides), 1)
+            }
+        };
+        let table_strides = [plan.table_batch_stride, plan.table_token_stride, 1];
+        destination_fits
+            && within(head_dim, 1)
+            && within(last_of(operand.src, batch, tokens, unbroken), width)
+            && within(
+                last(plan.sin_offset, [batch, tokens, pairs], table_strides),
+                half,
+            )
+            && operand.norm.is_none_or(|norm| {
+                within(
+                    last(norm.weight_offset, [head_dim], [norm.weight_stride]),
+                    half,
+                )
+            })
+    };
+    let heads = present(plan).fold(0, |sum, operand| operand.heads.saturating_add(sum));
+    std::iter::zip([tokens, heads, batch], limits.max_blocks).all(|(size, most)| size <= most)
+        && present(plan).all(operand_fits)
+}
+
+/// The index of a view's last element.
+fn last<const N: usize>(offset: usize, dims: [usize; N], strides: [usize; N]) -> usize {
+    std::iter::zip(dims, strides).fold(offset, |index, (dim, stride)| {
+        index.saturating_add(dim.saturating_sub(1).saturating_mul(stride))
+    })
+}
