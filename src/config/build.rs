@@ -1,10 +1,9 @@
 //! Builds the rotation of one class of layers from the values that were chosen for it.
 
 use candle_core::{Error, Result, bail};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::axes;
 use super::choices::Choices;
 use super::convention::{Direction, RotarySlice};
 use super::field::Field;
@@ -14,14 +13,32 @@ use super::report::{Origin, Setting};
 use super::scaling::{self, Base, RopeType, Scaled};
 use super::stated::{Axes, Width};
 use super::value::quote;
-use crate::frequencies::{Spec, geometric};
-use crate::{AxialLayout, Frequencies, MropeLayout, Pairing};
+use crate::frequencies::Spec;
+use crate::{Frequencies, Pairing};
 
 #[derive(Debug)]
 pub struct Built {
     pub spec: Spec,
+    pub rope_type: &'static str,
+    pub theta: f64,
     pub softmax_scale_factor: f64,
     pub settings: Vec<Setting>,
+}
+
+impl Built {
+    /// Whether the rotation has this value for a key, stated or not.
+    pub fn has(&self, key: Key, value: &Value) -> bool {
+        let channels = 2.0 * self.spec.unscaled.inv_freq().len() as f64;
+        let setting = self.settings.iter().find(|setting| setting.key == key);
+        match (key, value.as_f64(), setting) {
+            (ROTARY_DIM, Some(stated), _) => stated == channels,
+            (PARTIAL, Some(stated), None) => {
+                (stated * self.spec.head_dim as f64).floor() == channels
+            }
+            (_, Some(stated), Some(setting)) => setting.value.as_f64() == Some(stated),
+            _ => setting.is_some_and(|setting| setting.value == *value),
+        }
+    }
 }
 
 pub fn build(mut choices: Choices) -> Result<Built> {
@@ -31,7 +48,7 @@ pub fn build(mut choices: Choices) -> Result<Built> {
     let max_len = choices.take(MAX_LEN).map(|len| len.count()).transpose()?;
     let (unscaled, scaled) = if rope_type.name() == "axial" {
         (
-            axial(&mut choices, &theta, head_dim, &head)?,
+            axes::axial(&mut choices, &theta, head_dim, &head)?,
             Scaled::none(),
         )
     } else {
@@ -39,21 +56,20 @@ pub fn build(mut choices: Choices) -> Result<Built> {
         if rotary_dim.next_multiple_of(2) > head_dim {
             return Err(head.must_be("an even head_dim, for all its channels to be paired"));
         }
-        let plain = Frequencies::new(geometric(theta.positive()?, rotary_dim));
-        let plain = plain.map_err(|_| too_small(&theta))?;
+        let plain = axes::plain(&theta, rotary_dim)?;
         let base = Base {
             rope_type: rope_type.name(),
-            theta,
+            theta: theta.clone(),
             rotary_dim,
             max_len,
         };
         let scaled = rope_type.read(&mut choices, &base)?;
-        (mrope(&mut choices, plain)?, scaled)
+        (axes::mrope(&mut choices, plain)?, scaled)
     };
 
     let pairing = pairing(&mut choices, &unscaled)?;
-    let direction = convention(&mut choices, DIRECTION, Direction::default())?;
-    let slice = convention(&mut choices, ROTARY_SLICE, RotarySlice::default())?;
+    let direction = choices.take_variant(DIRECTION, Direction::default())?;
+    let slice = choices.take_variant(ROTARY_SLICE, RotarySlice::default())?;
     let spec = Spec {
         head_dim,
         rotary_start: match slice {
@@ -75,6 +91,8 @@ pub fn build(mut choices: Choices) -> Result<Built> {
         .map_err(|error| out_of_range(&settings, error))?;
     Ok(Built {
         spec,
+        rope_type: rope_type.name(),
+        theta: theta.positive()?,
         softmax_scale_factor: scaled.softmax_scale_factor,
         settings,
     })
@@ -85,8 +103,11 @@ fn rope_type(choices: &mut Choices) -> Result<&'static RopeType> {
     let mut field = choices.take_or(ROPE_TYPE, "default");
     let name = RopeType::named_by(&field)?.name();
     let is_axial = matches!(rules.axes, Axes::Axial(_));
-    let is_asked_for =
-        choices.is_offered(ROPE_TYPE, "axial") || choices.peek("axial_layout").is_some();
+    let is_asked_for = choices.is_offered(ROPE_TYPE, "axial")
+        || choices
+            .origin("axial_layout")
+            .or(choices.origin(AXES_DIMS))
+            .is_some();
     if is_axial || is_asked_for {
         if !matches!(name, "default" | "axial") {
             return Err(field.must_be("axial, since axial RoPE cannot be scaled"));
@@ -129,9 +150,12 @@ fn rotary_dim(choices: &mut Choices, rope_type: &str, head_dim: usize) -> Result
             choices.confirm(PARTIAL, 1, reason);
             return Ok(head_dim);
         }
-        (Width::Fraction, _) => {
+        (Width::Fraction | Width::Channels, _) => {
             if let Some(channels) = choices.take(ROTARY_DIM) {
-                return channels.whole(1, head_dim);
+                let count = channels.whole(1, head_dim)?;
+                let reason = format!("{} takes precedence", channels.path);
+                choices.confirm(PARTIAL, count as f64 / head_dim as f64, &reason);
+                return Ok(count);
             }
         }
     }
@@ -149,99 +173,13 @@ fn rotary_dim(choices: &mut Choices, rope_type: &str, head_dim: usize) -> Result
     Ok(channels)
 }
 
-fn axial(
-    choices: &mut Choices,
-    theta: &Field,
-    head_dim: usize,
-    head: &Field,
-) -> Result<Frequencies> {
-    if let Some(factor) = choices.peek("factor")
-        && factor.positive()? != 1.0
-    {
-        return Err(factor.must_be("left out, since axial RoPE cannot be scaled"));
-    }
-    choices.confirm(PARTIAL, 1, "axial RoPE takes its width from the head");
-    let default = match choices.rules.axes {
-        Axes::Axial(layout) => layout,
-        _ => AxialLayout::default(),
-    };
-    let layout = convention(choices, "axial_layout", default)?;
-    let channels_per_rank = 2 * layout.axis_count();
-    if head_dim < channels_per_rank {
-        return Err(head.must_be(format_args!("at least {channels_per_rank} for axial RoPE")));
-    }
-    if layout != AxialLayout::TimeRowsColumns && !head_dim.is_multiple_of(channels_per_rank) {
-        return Err(head.must_be(format_args!(
-            "a multiple of {channels_per_rank} for axial RoPE"
-        )));
-    }
-    let frequencies = layout.frequencies(theta.positive()?, head_dim / channels_per_rank);
-    frequencies.map_err(|_| too_small(theta))
-}
-
-fn mrope(choices: &mut Choices, plain: Frequencies) -> Result<Frequencies> {
-    let rules = choices.rules;
-    let is_overridden = choices.origin("mrope_interleaved") == Some(Origin::Override);
-    // A model with MRoPE has one layout, whatever the flag in its file says.
-    let default = match rules.axes {
-        Axes::Mrope(layout) => Some(layout).filter(|_| !is_overridden),
-        _ if choices
-            .peek("mrope_section")
-            .or(choices.peek("mrope_layout"))
-            .is_none() =>
-        {
-            return Ok(plain);
-        }
-        _ => None,
-    };
-    let default = match default {
-        Some(layout) => layout,
-        None if choices.take_or("mrope_interleaved", false).boolean()? => MropeLayout::Cyclic,
-        None => MropeLayout::Contiguous,
-    };
-    let layout = convention(choices, "mrope_layout", default)?;
-    let reason = format!("the layout is {}", json!(layout));
-    choices.confirm("mrope_interleaved", layout == MropeLayout::Cyclic, &reason);
-    if layout == MropeLayout::Alternating {
-        return Ok(layout.assign(plain, [0; 3]));
-    }
-
-    let field = choices.require("mrope_section")?;
-    let Ok(section) = <[usize; 3]>::try_from(scaling::mrope_section(&field)?) else {
-        return Err(field.must_be("three numbers of pairs, one for each axis"));
-    };
-    let pairs = plain.inv_freq().len();
-    let must_add_up = layout != MropeLayout::Cyclic || rules.sections_must_add_up;
-    if must_add_up && section.iter().sum::<usize>() != pairs {
-        return Err(field.must_be(format_args!(
-            "sections that add up to the {pairs} rotated pairs"
-        )));
-    }
-    if layout == MropeLayout::SpatialFirst && section[0] != section[1] {
-        return Err(field.must_be("equal in its first two sections, for height and width"));
-    }
-    Ok(layout.assign(plain, section))
-}
-
 fn pairing(choices: &mut Choices, frequencies: &Frequencies) -> Result<Pairing> {
-    let pairing = convention(choices, PAIRING, Pairing::HalfSplit)?;
+    let pairing = choices.take_variant(PAIRING, Pairing::HalfSplit)?;
     let (pairs, axes) = (frequencies.inv_freq().len(), frequencies.axis_count());
     if pairing == Pairing::HalfSplitPerAxis && !pairs.is_multiple_of(axes) {
         bail!("the pairing HalfSplitPerAxis needs equal blocks for {axes} axes, got {pairs} pairs")
     }
     Ok(pairing)
-}
-
-/// A key that holds one of the variants of an enum.
-fn convention<T>(choices: &mut Choices, key: Key, default: T) -> Result<T>
-where
-    T: Serialize + DeserializeOwned,
-{
-    choices.take_or(key, json!(default)).variant()
-}
-
-fn too_small(theta: &Field) -> Error {
-    theta.must_be("large enough to keep every frequency below 1e12")
 }
 
 fn out_of_range(settings: &[Setting], error: Error) -> Error {

@@ -1,19 +1,24 @@
 //! The value that counts for each key, and a record of those that were taken.
 
 use candle_core::{Error, Result};
-use serde_json::Value;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::field::Field;
-use super::keys::{Key, ROPE_TYPE};
-use super::report::{Origin, Setting};
+use super::keys::{HEAD_DIM, Key, ROPE_TYPE, THETA, TRAINED_LEN};
+use super::report::{NoteKind, Origin, Setting};
 use super::stated::{Offer, Rank, Rules};
 use super::usage::Usage;
+use super::value::quote;
 
 pub struct Choices<'a> {
     pub rules: Rules,
     pub usage: &'a Usage,
     /// In order of precedence.
     offers: Vec<Offer<'a>>,
+    /// The values that were stated for another rope type than the chosen one, with its name.
+    pub carried: Vec<(Field<'a>, &'static str)>,
     settings: Vec<Setting>,
 }
 
@@ -23,6 +28,7 @@ impl<'a> Choices<'a> {
             rules,
             usage,
             offers,
+            carried: Vec::new(),
             settings: Vec::new(),
         }
     }
@@ -81,7 +87,32 @@ impl<'a> Choices<'a> {
         if best.ignored_upstream && !theirs.is_some_and(|theirs| theirs.field.holds(&field.value)) {
             self.usage.depart(&field);
         }
+        if let Some(old_type) = self.carried_from(key) {
+            let (path, value) = (&field.path, quote(&field.value));
+            let message = format_args!(
+                "{path} = {value} was stated for the rope type {old_type}, and carries over to the \
+                 type that replaces it: override it too if that is not meant"
+            );
+            self.usage.note(NoteKind::Reminder, path, message);
+        }
         Some(self.record(key, field))
+    }
+
+    /// The rope type that the best value of a key was stated for, if that is not the chosen one.
+    pub fn carried_from(&self, key: &str) -> Option<&'static str> {
+        let best = &self.offers(key).next()?.field;
+        let is_best = |field: &Field| (field.origin, &field.path) == (best.origin, &best.path);
+        let carried = self.carried.iter().find(|(field, _)| is_best(field));
+        carried.map(|(_, old_type)| *old_type)
+    }
+
+    /// A key that holds one of the variants of an enum.
+    pub fn take_variant<T: Serialize + DeserializeOwned>(
+        &mut self,
+        key: Key,
+        default: T,
+    ) -> Result<T> {
+        self.take_or(key, json!(default)).variant()
     }
 
     pub fn take_or(&mut self, key: Key, default: impl Into<Value>) -> Field<'a> {
@@ -99,12 +130,20 @@ impl<'a> Choices<'a> {
     }
 
     pub fn missing(&self, key: &str) -> Error {
+        let remedy = match key {
+            THETA => ": state it with RopeParameters::with_theta",
+            HEAD_DIM => ": state it with ConfigReader::head_dim",
+            TRAINED_LEN => ": state it with RopeParameters::with_original_max_position_embeddings",
+            _ => "",
+        };
         match self.peek(ROPE_TYPE) {
-            Some(rope_type) => {
+            Some(rope_type) if !matches!(key, THETA | HEAD_DIM) => {
                 let name = &rope_type.value;
-                rope_type.error(format_args!("{name} needs {key}, which is missing"))
+                rope_type.error(format_args!("{name} needs {key}, which is missing{remedy}"))
             }
-            None => Error::msg(format!("{key} is missing")),
+            _ => Error::msg(format!(
+                "{key} is missing, and this model has no one default{remedy}"
+            )),
         }
     }
 

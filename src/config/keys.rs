@@ -11,6 +11,8 @@ pub const ROTARY_DIM: Key = "rotary_dim";
 pub const HEAD_DIM: Key = "head_dim";
 pub const MAX_LEN: Key = "max_position_embeddings";
 pub const TRAINED_LEN: Key = "original_max_position_embeddings";
+/// The channels of each position axis, in axial RoPE.
+pub const AXES_DIMS: Key = "axes_dims";
 pub const PAIRING: Key = "pairing";
 pub const DIRECTION: Key = "direction";
 pub const ROTARY_SLICE: Key = "rotary_slice";

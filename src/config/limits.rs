@@ -10,3 +10,5 @@ pub const MAX_CLASSES: usize = 256;
 pub const MAX_PARAMETERS: usize = 1000;
 /// Keys that are given twice with different values.
 pub const MAX_CONFLICTS: usize = 1000;
+/// Rope and size keys inside objects that the model does not read, each of which gets a note.
+pub const MAX_UNREAD: usize = 10_000;

@@ -4,10 +4,11 @@
 //! |---|---|---|---|
 //! | gather | `json` | a file | `Stated`: every value on offer, for each class of layers |
 //! | choose | `choose` | that and the overrides | `Choices`: the value that counts for each key |
-//! | build | `build`, `scaling` | those values | a `Spec` |
+//! | build | `build`, `axes`, `scaling` | those values | a `Spec` |
 //!
 //! `request` runs the three. `stated` is the seam: nothing after it knows a file format or a model.
 
+mod axes;
 mod build;
 mod choices;
 mod choose;

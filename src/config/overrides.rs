@@ -1,11 +1,15 @@
 //! Everything that the user says in code, beside the file.
 
+use std::collections::BTreeMap;
+
 use candle_core::Result;
 use serde_json::{Value, json};
 
 use super::convention::{Direction, RotarySlice, Tower};
 use super::field::Field;
-use super::json::parameter_object::{entries, has_flat_keys, unread_parameters};
+use super::json::parameter_object::{
+    entries, has_flat_keys, layer_entries, stated_type, unread_parameters,
+};
 use super::keys::{DIRECTION, HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_SLICE};
 use super::parameters::RopeParameters;
 use super::report::Origin;
@@ -25,9 +29,38 @@ pub struct Overrides {
     pub pairing: Option<Pairing>,
     pub direction: Option<Direction>,
     pub slice: Option<RotarySlice>,
+    /// By path, the parameters whose rope type a later override has replaced, and that type.
+    pub carried: BTreeMap<String, &'static str>,
 }
 
 impl Overrides {
+    /// Lays parameters over the earlier ones, key by key.
+    pub fn add_parameters(&mut self, later: RopeParameters) {
+        let (old, new) = (self.parameters.section(), later.section());
+        let by_layer = layer_entries(&new).filter_map(|(name, new)| Some((old.child(name)?, new)));
+        for (old, new) in by_layer.chain([(old.clone(), new.clone())]) {
+            if let (Some(old_type), Some(new_type)) = (stated_type(&old), stated_type(&new))
+                && old_type.name() != new_type.name()
+            {
+                self.carried
+                    .retain(|_, stated_for| *stated_for != new_type.name());
+                for (_, field) in old.fields().filter(|(key, _)| old_type.has_key(key)) {
+                    self.carried.entry(field.path).or_insert(old_type.name());
+                }
+            }
+            for (_, restated) in new.fields() {
+                self.carried.remove(&restated.path);
+            }
+        }
+        self.parameters.merge(later);
+    }
+
+    /// The rope type that an override was stated for, if a later one has replaced that type.
+    pub fn carried_from(&self, field: &Field) -> Option<&'static str> {
+        let old_type = self.carried.get(&field.path).copied();
+        old_type.filter(|_| field.origin == Origin::Override)
+    }
+
     /// The offers for the layer type that has these names, and the flat ones if they reach it.
     pub fn offers<'n>(
         &self,
@@ -61,6 +94,15 @@ impl Overrides {
 
     /// Every overriding parameter, since each has to be used or reported.
     pub fn unread(&self) -> Vec<Unread<'_>> {
-        unread_parameters(&self.parameters.section())
+        let flat = self.parameters.section();
+        let mut all = unread_parameters(&flat);
+        let sections: Vec<_> = layer_entries(&flat).map(|(_, entry)| entry).collect();
+        for section in sections.iter().chain([&flat]) {
+            let fields = section.object.keys().filter_map(|key| section.entry(key));
+            let reason = "there is no such parameter or layer type to remove";
+            let nulls = fields.filter(|field| field.value.is_null());
+            all.extend(nulls.map(|field| Unread::new(field, reason)));
+        }
+        all
     }
 }

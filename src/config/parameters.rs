@@ -11,12 +11,15 @@ use super::json::parameter_object::layer_entries;
 use super::json::section::Section;
 use super::report::Origin;
 use super::scaling::{self, RopeType};
-use super::value::{Object, number};
+use super::value::{Object, normalize_numbers, number};
 use crate::{AxialLayout, MropeLayout};
 
 /// A `rope_parameters` object: a rope type and its keys, or one such object per layer type.
 ///
 /// It reads and writes Hugging Face's JSON through serde, and keeps keys that it does not know.
+/// It is not a model's whole rotation: as a `rope_scaling` field of your own config it would miss
+/// the base and the sizes around it, so use [`RopeConfig::parse`](crate::RopeConfig::parse) there.
+///
 /// Parsing checks each value. Whether the values are complete and fit the head is checked when
 /// they become part of a [`RopeConfig`](crate::RopeConfig), since the file may supply the rest.
 ///
@@ -90,6 +93,13 @@ impl RopeParameters {
     /// Axial RoPE, for a grid of patches.
     pub fn axial(layout: AxialLayout) -> Self {
         Self::of_type("axial").with("axial_layout", json!(layout))
+    }
+
+    /// Axial RoPE with one block of channels for each position axis, as in diffusion
+    /// transformers. The blocks have to add up to the head: FLUX has `[16, 56, 56]`, and
+    /// [interleaved](crate::Pairing::Interleaved) pairs.
+    pub fn axial_blocks(channels: &[usize]) -> Self {
+        Self::of_type("axial").with("axes_dims", channels)
     }
 
     /// Sets `rope_theta`, the base of the frequencies.
@@ -208,18 +218,6 @@ fn merge(base: &mut Object, over: Object) {
         match (base.get_mut(&key), value) {
             (Some(Value::Object(base)), Value::Object(over)) => merge(base, over),
             (_, value) => drop(base.insert(key, value)),
-        }
-    }
-}
-
-fn normalize_numbers(value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(normalize_numbers),
-        Value::Object(object) => object.values_mut().for_each(normalize_numbers),
-        _ => {
-            if let Some(x) = value.as_f64() {
-                *value = number(x);
-            }
         }
     }
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use candle_core::Result;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::convention::Tower;
 use super::json::document::Document;
@@ -29,6 +31,7 @@ use super::rope_config::RopeConfig;
 #[derive(Clone, Debug, Default)]
 pub struct ConfigReader {
     overrides: Overrides,
+    is_strict: bool,
 }
 
 impl ConfigReader {
@@ -46,8 +49,8 @@ impl ConfigReader {
         self
     }
 
-    /// Follows the conventions and defaults of a known `model_type`, such as `"llama"`, instead
-    /// of those that the file names.
+    /// Follows the conventions and defaults of a known `model_type` instead of those that the
+    /// file names. Check in the model's code that it has the same pairing, base and rotated width.
     pub fn convention(mut self, model_type: impl Into<String>) -> Self {
         self.overrides.convention = Some(model_type.into());
         self
@@ -61,28 +64,92 @@ impl ConfigReader {
 
     /// Like [`RopeConfig::with_parameters`], but also for a file that is incomplete without them.
     pub fn parameters(mut self, parameters: RopeParameters) -> Self {
-        self.overrides.parameters.merge(parameters);
+        self.overrides.add_parameters(parameters);
         self
     }
 
-    /// Resolves the bytes or text of a `config.json`.
+    /// Makes an error of every value that has [no effect](crate::NoteKind::NoEffect), in the file
+    /// or in a later override. This is for a program that shows no [notes](RopeConfig::notes).
+    ///
+    /// ```
+    /// # use candle_rope::ConfigReader;
+    /// let misspelt = r#"{"model_type": "llama", "rope_thetta": 500000}"#;
+    /// assert!(ConfigReader::new().strict().read(misspelt).is_err());
+    /// ```
+    pub fn strict(mut self) -> Self {
+        self.is_strict = true;
+        self
+    }
+
+    /// Like [`RopeConfig::from_value`], with this reader's choices.
+    pub fn read_value(&self, config: &Value) -> Result<RopeConfig> {
+        self.run(Source::Json(Arc::new(Document::from_value(config)?)))
+    }
+
+    /// Like [`RopeConfig::parse`], with this reader's choices.
+    pub fn parse<T: DeserializeOwned>(&self, json: impl AsRef<[u8]>) -> Result<(T, RopeConfig)> {
+        let document = Document::parse(json.as_ref())?;
+        let own = document.deserialize()?;
+        Ok((own, self.run(Source::Json(Arc::new(document)))?))
+    }
+
+    /// Like [`RopeConfig::from_json`], with this reader's choices.
     pub fn read(&self, json: impl AsRef<[u8]>) -> Result<RopeConfig> {
         self.run(Source::Json(Arc::new(Document::parse(json.as_ref())?)))
     }
 
     fn run(&self, source: Source) -> Result<RopeConfig> {
-        let overrides = self.overrides.clone();
-        RopeConfig::run(Request { source, overrides })
+        let Self {
+            overrides,
+            is_strict,
+        } = self.clone();
+        RopeConfig::run(Request {
+            source,
+            overrides,
+            is_strict,
+        })
     }
 }
 
 /// Reading a file.
 impl RopeConfig {
-    /// Reads a whole Hugging Face `config.json` and picks its text tower.
+    /// Reads a whole `config.json` or `params.json`, and picks its text tower.
     ///
     /// Fails on an unknown `model_type`, on a model whose RoPE cannot be expressed, and on a
     /// missing or bad value. [`ConfigReader`] reads vision towers and unknown models.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         ConfigReader::new().read(json)
+    }
+
+    /// Parses a file once, into your own type and into its rotation.
+    ///
+    /// ```
+    /// # use candle_rope::RopeConfig;
+    /// #[derive(serde::Deserialize)]
+    /// struct Config {
+    ///     hidden_size: usize,
+    ///     num_attention_heads: usize,
+    /// }
+    ///
+    /// let json = r#"{"model_type": "qwen2", "hidden_size": 896, "num_attention_heads": 14,
+    ///     "rope_theta": 1e6}"#;
+    /// let (config, rope) = RopeConfig::parse::<Config>(json)?;
+    /// assert_eq!((config.hidden_size, rope.head_dim()?, rope.theta()?), (896, 64, 1e6));
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    ///
+    /// Your type sees `8192.0` as a whole number, and Python's bare `NaN` and `Infinity` as
+    /// strings. `RopeConfig` is not `Deserialize` on purpose: under `#[serde(flatten)]` it would
+    /// never see the keys that the outer struct takes.
+    pub fn parse<T: DeserializeOwned>(json: impl AsRef<[u8]>) -> Result<(T, Self)> {
+        ConfigReader::new().parse(json)
+    }
+
+    /// Like [`from_json`](Self::from_json), for a file that is already parsed.
+    ///
+    /// Pass the whole file. In what `#[serde(flatten)]` leaves over, the model's defaults would
+    /// stand in for the keys that the outer struct took.
+    pub fn from_value(config: &Value) -> Result<Self> {
+        ConfigReader::new().read_value(config)
     }
 }

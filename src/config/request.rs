@@ -2,20 +2,26 @@
 
 use std::sync::Arc;
 
-use candle_core::Result;
+use candle_core::{Result, bail};
+use serde_json::Value;
 
 use super::build::{Built, build};
 use super::choose::choose;
 use super::json::{self, document::Document};
+use super::keys::Key;
 use super::overrides::Overrides;
-use super::report::Note;
-use super::stated::{Layers, Stated};
+use super::report::{Note, NoteKind};
+use super::stated::{Layers, Stated, Unread, WHAT_TO_FIND_OUT};
+use super::usage::Usage;
+use super::value::quote;
 
 /// A file and its overrides. An override can change the classes, so each runs all steps afresh.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub source: Source,
     pub overrides: Overrides,
+    /// Whether a value with no effect is an error.
+    pub is_strict: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -56,13 +62,18 @@ impl Request {
             }
         }
         for unread in stated.unread.iter().chain(&self.overrides.unread()) {
-            stated.usage.pass_over(&unread.field, unread.reason);
+            account_for(unread, &classes, &stated.usage)?;
+        }
+        let notes = stated.usage.into_notes();
+        let mut idle = notes.iter().filter(|note| note.kind == NoteKind::NoEffect);
+        if let Some(note) = idle.next().filter(|_| self.is_strict) {
+            bail!("a strict reader needs every value to have an effect, but {note}")
         }
         Ok(BuiltModel {
             model_type: stated.model_type,
             layers: stated.layers,
             classes,
-            notes: stated.usage.into_notes(),
+            notes,
         })
     }
 
@@ -72,4 +83,23 @@ impl Request {
             Source::Json(document) => json::gather(Some(document), &self.overrides),
         }
     }
+}
+
+/// Reports a value that no class has used, unless it says what all of them do anyway.
+fn account_for(unread: &Unread, classes: &[BuiltClass], usage: &Usage) -> Result<()> {
+    let Unread { field, claim, .. } = unread;
+    let holds =
+        |(key, value): &(Key, Value)| classes.iter().all(|class| class.rotation.has(key, value));
+    if claim.as_ref().is_some_and(holds) {
+        usage.mark_used(field);
+    } else if unread.is_fatal && !usage.is_used(field) && !usage.is_passed_over(field) {
+        bail!(
+            "model_type is missing, and {} = {} does not fit the model that the other keys point \
+             to, so this may be another. {WHAT_TO_FIND_OUT}",
+            field.path,
+            quote(&field.value)
+        )
+    }
+    usage.pass_over(field, unread.reason);
+    Ok(())
 }

@@ -56,14 +56,20 @@ struct Selection {
 impl RopeConfig {
     /// Llama's conventions for heads of `head_dim` channels, with a base of 10000 unless the
     /// parameters give one.
+    ///
+    /// There is no file to take a length from, so a scaling that needs one has to state it with
+    /// [`RopeParameters::with_original_max_position_embeddings`].
     pub fn new(head_dim: usize, parameters: RopeParameters) -> Result<Self> {
         let overrides = Overrides {
             head_dim: Some(head_dim),
             parameters,
             ..Overrides::default()
         };
-        let source = Source::Code;
-        Self::run(Request { source, overrides })
+        Self::run(Request {
+            source: Source::Code,
+            overrides,
+            is_strict: false,
+        })
     }
 
     pub(super) fn run(request: Request) -> Result<Self> {
@@ -79,6 +85,9 @@ impl RopeConfig {
 impl RopeConfig {
     /// Lays parameters over the config's own, key by key. A null removes a key.
     ///
+    /// A new rope type leaves the model's defaults for the old one behind. A value that was stated
+    /// for the old one carries over if the new one reads it, with a [note](Self::notes).
+    ///
     /// Where layer types differ, flat parameters reach those that the model's `rope_scaling`
     /// would: in Gemma 3, the `full_attention` layers.
     pub fn with_parameters(self, parameters: RopeParameters) -> Result<Self> {
@@ -88,7 +97,7 @@ impl RopeConfig {
             }
             _ => parameters,
         };
-        self.change(|overrides| overrides.parameters.merge(parameters))
+        self.change(|overrides| overrides.add_parameters(parameters))
     }
 
     /// Sets which two channels turn together.
@@ -139,6 +148,16 @@ impl RopeConfig {
     /// that is `qk_rope_head_dim`.
     pub fn head_dim(&self) -> Result<usize> {
         Ok(self.spec()?.head_dim)
+    }
+
+    /// The rope type, in today's spelling, such as `"default"` or `"yarn"`.
+    pub fn rope_type(&self) -> Result<&str> {
+        Ok(self.rotation()?.rope_type)
+    }
+
+    /// The base of the frequencies, before the rope type scales them.
+    pub fn theta(&self) -> Result<f64> {
+        Ok(self.rotation()?.theta)
     }
 
     /// The channels of a head that are rotated. The others pass through.
@@ -203,7 +222,7 @@ impl RopeConfig {
             let names: Vec<_> = self.classes().map(label).collect();
             bail!(
                 "this config has several rotations ({}): choose a layer type with \
-                 RopeConfig::for_layer_type or --layer-type, or use LayerEmbeddings",
+                 RopeConfig::for_layer_type, or use LayerEmbeddings",
                 names.join(", ")
             )
         }
@@ -305,7 +324,8 @@ impl RopeConfig {
         if layers.unrotated_types.iter().any(|known| known == name) {
             bail!("layers of type {shown} are not rotated in this model")
         }
-        if rotated.is_empty() {
+        let is_untyped = rotated.is_empty() || rotated.len() < classes.len();
+        if is_untyped {
             if matches!(name, FULL | SLIDING) {
                 return Ok(None);
             }
@@ -342,6 +362,23 @@ fn label(class: &BuiltClass) -> String {
     match class.layers.first() {
         Some(first) => format!("{name} from layer {first}"),
         None => name,
+    }
+}
+
+/// Two configs are equal if they have the same layers, and each layer rotates the same way.
+/// Where the values came from, and so the notes, make no difference.
+impl PartialEq for RopeConfig {
+    fn eq(&self, other: &Self) -> bool {
+        fn facts(class: &BuiltClass) -> impl PartialEq {
+            let Built {
+                spec,
+                softmax_scale_factor,
+                ..
+            } = &class.rotation;
+            (&class.layer_type, &class.layers, spec, softmax_scale_factor)
+        }
+        self.layer_count() == other.layer_count()
+            && self.classes().map(facts).eq(other.classes().map(facts))
     }
 }
 

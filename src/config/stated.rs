@@ -3,6 +3,8 @@
 //! A front end gathers this, and is then done. Each class needs offers for `rope_theta` and
 //! `head_dim`. Without others it is Llama's: unscaled, half-split and on the whole head.
 
+use serde_json::Value;
+
 use super::field::Field;
 use super::keys::Key;
 use super::report::Origin;
@@ -89,6 +91,8 @@ pub struct Rules {
     pub needs_mscales: bool,
     /// Whether `mscale_all_dim` scales the softmax.
     pub scales_softmax: bool,
+    /// Whether `dynamic` starts at a stated trained length, and not at the advertised one.
+    pub dynamic_starts_at_trained_len: bool,
     /// Whether cyclic sections have to add up, as those of the other layouts do.
     pub sections_must_add_up: bool,
     /// Whether the reference implementation rotates the whole head unless there is scaling.
@@ -107,6 +111,8 @@ pub enum Axes {
 pub enum Width {
     /// A stated `partial_rotary_factor`, else `rotary_dim`, else a default fraction.
     Fraction,
+    /// `rotary_dim`, else a fraction.
+    Channels,
     /// Nothing: q and k hold only the rotated channels.
     Whole,
 }
@@ -115,6 +121,28 @@ pub struct Unread<'a> {
     pub field: Field<'a>,
     /// Why it has no effect.
     pub reason: &'static str,
+    /// What it says of the rotation. If that is so anyway, it gets no note.
+    pub claim: Option<(Key, Value)>,
+    /// Whether it gets an error instead, because it shows the file to be of an unknown model.
+    pub is_fatal: bool,
+}
+
+/// The end of each error about a model that is not known. A wrong rotation is silent, so it names
+/// no model to try.
+pub const WHAT_TO_FIND_OUT: &str = "If it rotates q and k, find out from its code which channels \
+    it pairs, its base, and how many channels of a head it rotates. State those with \
+    RopeConfig::new, RopeParameters::with_theta and with_partial_rotary_factor, and \
+    RopeConfig::with_pairing; or give ConfigReader::convention a model that is the same in all three";
+
+impl<'a> Unread<'a> {
+    pub fn new(field: Field<'a>, reason: &'static str) -> Self {
+        Self {
+            field,
+            reason,
+            claim: None,
+            is_fatal: false,
+        }
+    }
 }
 
 impl Layers {
@@ -143,7 +171,7 @@ impl<'a> Offer<'a> {
     }
 
     /// What the model has for a key that nothing states.
-    pub fn default(key: Key, value: impl Into<serde_json::Value>) -> Self {
+    pub fn default(key: Key, value: impl Into<Value>) -> Self {
         Self::new(key, Field::new(Origin::Default, key, value), Rank::Default)
     }
 
@@ -169,6 +197,7 @@ impl Rules {
         may_be_axial: false,
         needs_mscales: false,
         scales_softmax: false,
+        dynamic_starts_at_trained_len: false,
         sections_must_add_up: false,
         unscaled_is_whole_upstream: false,
     };

@@ -38,6 +38,14 @@ impl Usage {
         self.used.borrow_mut().insert(place(field));
     }
 
+    pub fn is_used(&self, field: &Field) -> bool {
+        self.used.borrow().contains(&place(field))
+    }
+
+    pub fn is_passed_over(&self, field: &Field) -> bool {
+        self.passed_over.borrow().contains_key(&place(field))
+    }
+
     /// The first reason that is given for a value counts.
     pub fn pass_over(&self, field: &Field, reason: impl Display) {
         if matches!(field.origin, Origin::File | Origin::Override) {

@@ -19,6 +19,16 @@ pub fn number(x: f64) -> Value {
     }
 }
 
+/// Gives every number in a value the form of [`number`].
+pub fn normalize_numbers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(normalize_numbers),
+        Value::Object(object) => object.values_mut().for_each(normalize_numbers),
+        Value::Number(x) if x.is_f64() => *value = x.as_f64().map_or(Value::Null, number),
+        _ => {}
+    }
+}
+
 /// A value as an error message shows it.
 pub fn quote(value: &Value) -> String {
     printable(&value.to_string())

@@ -53,10 +53,20 @@ impl AxialLayout {
             Self::Staggered => (1, range[pair - n] * theta.powf(-0.5 / n as f64)),
             Self::Normalized => (pair / n, TAU * range[pair % n]),
         };
-        let (axes, inv_freq) = (0..axis_count * n).map(axis_and_frequency).unzip();
-        Ok(Frequencies {
-            accepts_one_axis: false,
-            ..Frequencies::new(inv_freq)?.with_axes(axes)?
-        })
+        on_axes((0..axis_count * n).map(axis_and_frequency))
     }
+}
+
+/// One block of so many channels for each axis in turn, as in diffusion transformers.
+pub(crate) fn blocks(theta: f64, channels: &[usize]) -> Result<Frequencies> {
+    let block = |(axis, &dim)| geometric(theta, dim).into_iter().map(move |f| (axis, f));
+    on_axes(channels.iter().enumerate().flat_map(block))
+}
+
+fn on_axes(pairs: impl Iterator<Item = (usize, f64)>) -> Result<Frequencies> {
+    let (axes, inv_freq) = pairs.unzip();
+    Ok(Frequencies {
+        accepts_one_axis: false,
+        ..Frequencies::new(inv_freq)?.with_axes(axes)?
+    })
 }

@@ -27,9 +27,7 @@ impl Scaling for Dynamic {
                 1.0 + factor * (seq_len.saturating_sub(max_len) as f64 / max_len as f64)
             }
         };
-        // The same as a base of `theta * alpha^(d / (d - 2))`, which could overflow.
-        let span = self.rotary_dim.saturating_sub(2).max(1);
-        frequency * alpha.powf(-2.0 * pair as f64 / span as f64)
+        slowed_by_alpha(frequency, pair, self.rotary_dim, alpha)
     }
 
     fn regime(&self, seq_len: usize) -> usize {
@@ -39,4 +37,10 @@ impl Scaling for Dynamic {
             Alpha::Growing { .. } | Alpha::Fixed(_) => 0,
         }
     }
+}
+
+pub(super) fn slowed_by_alpha(frequency: f64, pair: usize, rotary_dim: usize, alpha: f64) -> f64 {
+    // The same as a base of `theta * alpha^(d / (d - 2))`, which could overflow.
+    let span = rotary_dim.saturating_sub(2).max(1);
+    frequency * alpha.powf(-2.0 * pair as f64 / span as f64)
 }

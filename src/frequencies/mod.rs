@@ -4,6 +4,7 @@
 
 pub(crate) mod axial;
 pub(crate) mod dynamic;
+pub(crate) mod gte_ntk;
 pub(crate) mod linear;
 pub(crate) mod llama3;
 pub(crate) mod longrope;
@@ -11,6 +12,7 @@ pub(crate) mod mrope;
 pub(crate) mod proportional;
 mod scaling;
 mod spec;
+pub(crate) mod stepped_ntk;
 pub(crate) mod yarn;
 
 use candle_core::{Result, bail};

@@ -94,7 +94,7 @@ fn an_unknown_model_runs_with_a_stated_convention() {
     let folder = Folder::new(&model("mine", json!({})));
     assert_has_line(
         &folder.run("inspect config.json").unwrap_err(),
-        &["mine", "--convention"],
+        &["mine", "convention"],
     );
     let shown = folder
         .run("inspect config.json --convention cohere")

@@ -32,7 +32,8 @@ fn keys_without_an_effect_are_listed() {
     let both = json!({"rope_theta": 5, "rope_parameters": {"rope_theta": 6}});
     assert_no_effect("llama", both, &["rope_theta"]);
     let outside = json!({"rope_theta": 5, "text_config": {"rope_theta": 6}});
-    assert_no_effect("llava", outside, &["rope_theta"]);
+    let expected = ["hidden_size", "num_attention_heads", "rope_theta"];
+    assert_no_effect("llava", outside, &expected);
     let flag = json!({"rope_parameters": {"mrope_interleaved": false}});
     assert_no_effect(
         "qwen3_vl_text",

@@ -33,7 +33,7 @@ fn an_unknown_type_needs_a_stated_convention() {
         ),
     ] {
         let file = file.to_string();
-        let advice = [path, name, "ConfigReader::convention", "--convention"];
+        let advice = [path, name, "ConfigReader::convention"];
         assert_refused(RopeConfig::from_json(&file), &advice);
         let config = ConfigReader::new()
             .convention("cohere")

@@ -11,13 +11,15 @@ use serde_json::Value;
 
 use crate::common;
 
-const FOLDERS: [&str; 6] = [
+const FOLDERS: [&str; 8] = [
     "rope_types",
     "departures",
     "models",
     "published",
     "mrope",
     "axial",
+    "wild",
+    "published_wild",
 ];
 
 pub type Tensors = HashMap<String, Tensor>;
@@ -26,8 +28,8 @@ pub struct Case {
     pub name: String,
     pub config: Vec<u8>,
     pub facts: Facts,
-    /// Whether transformers drops a value that the config states.
-    pub is_departure: bool,
+    /// Whether transformers drops a value that the config states, if it is the reference.
+    pub is_departure: Option<bool>,
     pub input: Tensors,
     pub expected: Tensors,
 }
@@ -42,6 +44,9 @@ pub struct Facts {
     pub inv_freq: Option<Vec<f64>>,
     pub axis_of_pair: Option<Vec<usize>>,
     pub attention_factor: Option<f64>,
+    pub softmax_scale_factor: Option<f64>,
+    /// The layers that rotate this way.
+    pub layers: Option<Vec<usize>>,
     output_pairing: Option<String>,
 }
 
@@ -89,7 +94,7 @@ fn fixtures() -> Result<Vec<Case>> {
                 atol,
                 ..Facts::deserialize(&case)?
             },
-            is_departure: case.get("same_as").is_some(),
+            is_departure: Some(case.get("same_as").is_some()),
             input,
             expected,
         });
@@ -103,7 +108,7 @@ fn from_folder(group: &str, folder: &Path) -> Result<Case> {
         name: format!("{group}/{name}"),
         config: fs::read(folder.join("config.json"))?,
         facts: serde_json::from_slice(&fs::read(folder.join("case.json"))?)?,
-        is_departure: group == "departures",
+        is_departure: (!group.ends_with("wild")).then_some(group == "departures"),
         input: Tensors::new(),
         expected: Tensors::new(),
     };
@@ -113,6 +118,9 @@ fn from_folder(group: &str, folder: &Path) -> Result<Case> {
         .find(|n| name.starts_with(*n))
     {
         case.facts.error_mentions = Some(model_type.to_string());
+    }
+    if group.ends_with("wild") {
+        case.facts.softmax_scale_factor.get_or_insert(1.0);
     }
     if case.facts.error_mentions.is_none() {
         case.input = safetensors::load(folder.join("input.safetensors"), &Device::Cpu)?;

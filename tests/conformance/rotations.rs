@@ -22,7 +22,7 @@ fn rotate_meets_every_case() {
 #[test]
 fn a_departure_is_noted_exactly_where_transformers_differs() {
     let mut cases = cases::all();
-    cases.retain(|case| case.facts.error_mentions.is_none());
+    cases.retain(|case| case.facts.error_mentions.is_none() && case.is_departure.is_some());
     let check = |case: &Case| {
         let config = config(case)?;
         let mut departures = config
@@ -31,7 +31,8 @@ fn a_departure_is_noted_exactly_where_transformers_differs() {
             .filter(|n| n.kind() == NoteKind::Departure);
         // Notes are about a whole file, and a case about one of its layer types or lengths.
         let elsewhere = ["legacy_olmo3.full_attention", "longrope_phimoe_short"];
-        let expected = case.is_departure || elsewhere.iter().any(|name| case.name.ends_with(name));
+        let expected = case.is_departure == Some(true)
+            || elsewhere.iter().any(|name| case.name.ends_with(name));
         let departure = departures.next();
         ensure!(
             departure.is_some() == expected,
@@ -90,6 +91,16 @@ fn check_frequencies(case: &Case, config: &RopeConfig) -> Result<()> {
     }
     if let Some(expected) = case.facts.attention_factor {
         ensure_close("attention_factor", frequencies.attention_factor(), expected)?;
+    }
+    if let Some(expected) = case.facts.softmax_scale_factor {
+        ensure_close(
+            "the softmax factor",
+            config.softmax_scale_factor()?,
+            expected,
+        )?;
+    }
+    if let Some(expected) = &case.facts.layers {
+        ensure_equal("the layers", &config.rotated_layers(), expected)?;
     }
     Ok(())
 }

@@ -47,11 +47,18 @@ impl<'a> Classes<'a> {
             nested,
             flat,
         };
-        let declared = all.declared_types(config, &layers);
-        if !declared.is_empty() && layers.iter().any(|layer| layer.layer_type.is_none()) {
+        let mut declared = all.declared_types(config);
+        let is_untyped = layers.iter().all(|layer| layer.layer_type.is_none());
+        // Overrides add types only to a config that has none: elsewhere a new name is a typo.
+        let mut added = config.overrides.parameters.layer_types();
+        added.retain(|name| is_untyped && !declared.contains(name));
+        let has_usual_names = added.iter().any(|name| matches!(*name, FULL | SLIDING));
+        if is_untyped && (has_usual_names || !declared.is_empty()) {
             // Parameters by type say nothing about a layer without one.
             layers.clear();
         }
+        report_added_types(config, &added, layers.is_empty(), declared.is_empty());
+        declared.extend(added);
         all.layer_count = Some(layers.len()).filter(|&count| count > 0);
         skip_layers(config, &mut layers)?;
         read_own_values(config, &mut layers)?;
@@ -82,13 +89,10 @@ impl<'a> Classes<'a> {
         Ok(all)
     }
 
-    /// The layer types that the parameters, the overrides or the family name.
-    fn declared_types(&self, config: &TowerConfig<'a>, layers: &[Layer]) -> Vec<&'a str> {
-        let overrides = Some(config.overrides.parameters.section());
-        // Overrides add types only to a config that has none: elsewhere a new name is a typo.
-        let overrides = overrides.filter(|_| layers.iter().all(|l| l.layer_type.is_none()));
+    /// The layer types that the file's parameters or the family name.
+    fn declared_types(&self, config: &TowerConfig<'a>) -> Vec<&'a str> {
         let mut names: Vec<_> = config.family.layer_types.iter().map(|t| t.name).collect();
-        for section in self.nested.iter().chain(&overrides) {
+        for section in &self.nested {
             names.extend(layer_entries(section).map(|(name, _)| name));
         }
         names
@@ -138,8 +142,11 @@ impl<'a> Classes<'a> {
     }
 
     fn rotates_type(&self, config: &TowerConfig, name: &str) -> Result<bool> {
-        if let Some(entry) = config.overrides.parameters.get(name) {
-            return Ok(!entry.is_null());
+        let overrides = config.overrides.parameters.section();
+        let mut spellings = config.family.spellings_of(name);
+        if let Some(entry) = spellings.find_map(|spelling| overrides.entry(spelling)) {
+            config.usage.mark_used(&entry);
+            return Ok(!entry.value.is_null());
         }
         let known = config.family.layer_type(name);
         let mut entries = self.nested.iter().flat_map(|section| {
@@ -178,6 +185,24 @@ impl<'a> Classes<'a> {
             config
                 .usage
                 .note(NoteKind::Reminder, "layer_types", message);
+        }
+    }
+}
+
+/// Says what becomes of overrides for layer types in a config whose layers have none.
+fn report_added_types(config: &TowerConfig, added: &[&str], lacks_layers: bool, are_all: bool) {
+    const REMEDY: &str = "RopeConfig::with_layer_types gives them types";
+    for name in added.iter().map(|name| printable(name)) {
+        if !lacks_layers {
+            let message = format_args!(
+                "the override {name} has no effect on the rotation: no layer has this type; {REMEDY}"
+            );
+            config.usage.note(NoteKind::NoEffect, &name, message);
+        } else if are_all && added.len() == 1 {
+            let message = format_args!(
+                "the override {name} reaches every layer, as none has a type; {REMEDY}"
+            );
+            config.usage.note(NoteKind::Reminder, &name, message);
         }
     }
 }

@@ -1,11 +1,12 @@
 //! JSON as Python writes it.
 
-use candle_core::{Result, bail};
+use candle_core::{Error, Result, bail};
 use jiter::{Jiter, JiterError, Peek};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::limits::{MAX_BYTES, MAX_CONFLICTS, MAX_DEPTH};
-use crate::config::value::{Object, number, printable, quote};
+use crate::config::value::{MAX_WHOLE, Object, normalize_numbers, number, printable, quote};
 
 #[derive(Debug)]
 pub struct Document {
@@ -43,6 +44,35 @@ impl Document {
                 bail!("a config may have at most {limit} {what}, got more at {position}")
             }
         }
+    }
+
+    pub fn from_value(value: &Value) -> Result<Self> {
+        if is_deeper_than(MAX_DEPTH, value) {
+            bail!("a config may have at most {MAX_DEPTH} levels of nesting, got more")
+        }
+        let Some(mut root) = value.as_object().cloned() else {
+            bail!("a config must be a JSON object, got {}", quote(value))
+        };
+        root.values_mut().for_each(normalize_numbers);
+        let conflicts = Vec::new();
+        Ok(Self { root, conflicts })
+    }
+
+    /// The document as a type of the caller's.
+    pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_path_to_error::deserialize(&self.root).map_err(|error| {
+            let name = std::any::type_name::<T>();
+            Error::msg(format!("the config is not a {name}: {error}"))
+        })
+    }
+}
+
+fn is_deeper_than(levels: usize, value: &Value) -> bool {
+    let is_too_deep = |inner| is_deeper_than(levels - 1, inner);
+    match value {
+        Value::Array(items) => levels == 0 || items.iter().any(is_too_deep),
+        Value::Object(object) => levels == 0 || object.values().any(is_too_deep),
+        _ => false,
     }
 }
 
@@ -82,8 +112,20 @@ impl Builder<'_> {
             Peek::Null => self.jiter.known_null().map(|()| Value::Null)?,
             Peek::True | Peek::False => self.jiter.known_bool(peek)?.into(),
             Peek::String => self.jiter.known_str()?.into(),
-            _ => number(self.jiter.known_float(peek)?),
+            _ => self.number(peek)?,
         })
+    }
+
+    /// The caller's own config may hold a whole number that an `f64` would round, such as a seed.
+    fn number(&mut self, peek: Peek) -> std::result::Result<Value, Failure> {
+        let start = self.jiter.current_index();
+        let rounded = self.jiter.known_float(peek)?;
+        let digits = self.jiter.slice_to_current(start);
+        let exact = (rounded.abs() >= MAX_WHOLE).then(|| serde_json::from_slice::<Value>(digits));
+        let exact = exact
+            .and_then(|exact| exact.ok())
+            .filter(|exact| !exact.is_f64());
+        Ok(exact.unwrap_or_else(|| number(rounded)))
     }
 
     fn array(&mut self, depth: usize) -> std::result::Result<Value, Failure> {

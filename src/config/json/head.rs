@@ -2,10 +2,10 @@
 
 use candle_core::{Result, bail};
 
-use super::families::{Channels, Head, OwnHead};
+use super::families::{Blocks, Channels, Head, OwnHead};
 use super::offers::Offers;
 use crate::config::field::Field;
-use crate::config::keys::{HEAD_DIM, Key, ROTARY_DIM};
+use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, ROTARY_DIM};
 use crate::config::report::Origin;
 use crate::config::stated::{Offer, Rank};
 
@@ -32,6 +32,7 @@ pub fn add_head(offers: &mut Offers) -> Result<()> {
             let field = offers.best_or(LATENT, default);
             replace_head(offers, field, &[LATENT]);
         }
+        Head::Stated => {}
         Head::Fixed(default) => offers.add_default(HEAD_DIM, Some(default)),
         Head::FixedUnlessNull(default) if !is_null => offers.add_default(HEAD_DIM, Some(default)),
         Head::Split | Head::FixedUnlessNull(_) | Head::Doubled | Head::EmbedDim
@@ -67,6 +68,7 @@ fn head_of_layer_type<'a>(offers: &Offers<'a, '_>) -> Result<Option<Field<'a>>> 
             let default = Field::new(Origin::Default, "global_head_dim", 512);
             Some(config.read("global_head_dim").unwrap_or(default))
         }
+        Some(OwnHead::Sliding) => config.read("swa_head_dim"),
         Some(OwnHead::SlidingLatent) => {
             let whole = config.count_or("swa_head_dim", 256)?;
             let rest = whole.saturating_sub(config.count_or("swa_qk_nope_head_dim", 192)?);
@@ -84,11 +86,11 @@ fn derive(offers: &mut Offers, head: Head) -> Result<(Field<'static>, &'static [
         Head::EmbedDim => &[EMBED, HEADS],
         _ => &[HIDDEN, HEADS],
     };
-    let hidden = size(offers, basis[0], family.hidden_size)?;
+    let hidden = size(offers, basis[0], family.sizes.map(|sizes| sizes.0))?;
     if head == Head::Unsplit {
         return Ok((Field::new(Origin::Derived, HIDDEN, hidden), basis));
     }
-    let heads = size(offers, HEADS, family.heads)?;
+    let heads = size(offers, HEADS, family.sizes.map(|sizes| sizes.1))?;
     let (formula, value) = match head {
         Head::Doubled => ("2 * hidden_size / num_attention_heads", 2 * hidden / heads),
         Head::EmbedDim => ("embed_dim / num_attention_heads", hidden / heads),
@@ -103,15 +105,30 @@ fn derive(offers: &mut Offers, head: Head) -> Result<(Field<'static>, &'static [
     Ok((Field::new(Origin::Derived, formula, value), basis))
 }
 
-fn size(offers: &mut Offers, key: Key, default: usize) -> Result<usize> {
-    // Another model's conventions may be borrowed, but not its sizes.
-    if offers.config.overrides.convention.is_some() && offers.best(key).is_none() {
-        let path = offers.config.section.path_of(key);
+fn size(offers: &mut Offers, key: Key, default: Option<usize>) -> Result<usize> {
+    offers.add_default(key, default.filter(|_| offers.config.lends_sizes));
+    let Some(field) = offers.best(key) else {
+        let name = offers.family.own_keys(key).next();
+        let name = name.filter(|_| offers.family.has_own_code).unwrap_or(key);
+        let path = offers.config.section.path_of(name);
         bail!(
             "{path} is missing: state it, or head_dim, in the file or with ConfigReader::head_dim"
         )
+    };
+    field.count()
+}
+
+/// Offers the channels of each position axis, in a model whose axes differ in width.
+pub fn add_blocks(offers: &mut Offers) {
+    let overridden = offers.config.overrides.head_dim;
+    let stated = offers.best(HEAD_DIM).and_then(|field| field.count().ok());
+    match (offers.family.blocks, overridden.or(stated)) {
+        (Some(Blocks::Listed(channels)), _) => offers.add_default(AXES_DIMS, Some(channels)),
+        (Some(Blocks::OfHead(split)), Some(head)) => {
+            offers.add_default(AXES_DIMS, Some(split(head)))
+        }
+        _ => {}
     }
-    offers.best_or(key, default).count()
 }
 
 /// Offers the number of rotated channels, in a model that counts them.
@@ -126,7 +143,7 @@ pub fn add_width(offers: &mut Offers) -> Result<()> {
         }
         Channels::FromProjection => {
             let projection = offers.config.count_or("projection_dim", 768)?;
-            let heads = offers.best_or(HEADS, offers.family.heads).count()?;
+            let heads = size(offers, HEADS, offers.family.sizes.map(|sizes| sizes.1))?;
             let formula = "max(projection_dim / (2 * num_attention_heads), 32)";
             let field = Field::new(Origin::Derived, formula, (projection / 2 / heads).max(32));
             let offer = Offer::new(ROTARY_DIM, field, Rank::TopLevel);

@@ -2,7 +2,8 @@
 //!
 //! `tower` finds the part of the file to read and its row in `families`. `layer_list` lists its
 //! layers, and `classes` groups those that rotate alike. For each class, `offers` and `head`
-//! collect the values. `unread` lists whatever else looks as if it bears on the rotation.
+//! collect the values. `unread` lists whatever else looks as if it bears on the rotation,
+//! going by `vocabulary`.
 
 mod classes;
 pub mod document;
@@ -15,6 +16,7 @@ pub mod section;
 mod tower;
 mod tower_config;
 mod unread;
+mod vocabulary;
 
 use candle_core::Result;
 
@@ -48,12 +50,12 @@ pub fn gather<'a>(document: Option<&'a Document>, overrides: &'a Overrides) -> R
             class => classes.push(class?),
         }
     }
-    let unread = unread::collect(&config, &located);
-    let mut usage = config.usage;
+    let unread = unread::collect(&config, &located)?;
+    let (family, mut usage) = (config.family, config.usage);
     for path in document.iter().flat_map(|document| &document.conflicts) {
         usage.mark_repeated(
             path,
-            unread::is_about_rope(path) || path.ends_with("_config"),
+            vocabulary::is_about_rope(path) || path.ends_with("_config"),
         );
     }
     Ok(Stated {
@@ -61,7 +63,7 @@ pub fn gather<'a>(document: Option<&'a Document>, overrides: &'a Overrides) -> R
         layers: Layers {
             count: all.layer_count,
             unrotated_types: all.unrotated_types,
-            synonyms: config.family.synonyms().collect(),
+            synonyms: family.synonyms().collect(),
         },
         classes,
         unread,
@@ -77,6 +79,7 @@ fn gather_class<'a>(
     let mut offers = Offers::new(config, all, class)?;
     head::add_head(&mut offers)?;
     head::add_width(&mut offers)?;
+    head::add_blocks(&mut offers);
     Ok(LayerClass {
         layer_type: class.layer_type.clone(),
         layers: class.layers.clone(),

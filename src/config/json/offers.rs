@@ -19,7 +19,7 @@ use crate::{MropeLayout, Pairing};
 
 pub struct Offers<'a, 'c> {
     pub config: &'c TowerConfig<'a>,
-    pub family: &'static Family,
+    pub family: Family,
     pub layer_type: Option<&'static LayerType>,
     pub list: Vec<Offer<'a>>,
 }
@@ -30,7 +30,7 @@ impl<'a, 'c> Offers<'a, 'c> {
         let name = class.layer_type.as_deref();
         let mut offers = Self {
             config,
-            family: config.family,
+            family: config.family.for_layer_type(name),
             layer_type: name.and_then(|name| config.family.layer_type(name)),
             list: Vec::new(),
         };
@@ -45,6 +45,7 @@ impl<'a, 'c> Offers<'a, 'c> {
             Some(layer_type) => offers.add_rest_of_layer_type(layer_type, has_entry)?,
             None => offers.add_rest(has_entry)?,
         }
+        offers.add_own_parameters()?;
         offers.add_conventions()?;
         Ok(offers)
     }
@@ -159,14 +160,15 @@ impl<'a, 'c> Offers<'a, 'c> {
             self.list.extend(offers.map(mark));
         }
         self.add_preset(preset, Rank::Preset)?;
-        self.add_default(THETA, Some(number(family.theta)));
+        self.add_default(THETA, family.theta.map(number));
         Ok(())
     }
 
     fn add_rest_of_layer_type(&mut self, layer_type: &LayerType, has_entry: bool) -> Result<()> {
         if let Some(name) = layer_type.theta_key.or(has_entry.then_some(THETA)) {
+            let is_ignored = layer_type.is_theta_overlooked && !self.family.has_own_code;
             let offers = self.top_level(THETA, name, Rank::TopLevel).into_iter();
-            let mark = |offer: Offer<'a>| offer.ignored_upstream_if(layer_type.is_theta_overlooked);
+            let mark = |offer: Offer<'a>| offer.ignored_upstream_if(is_ignored);
             self.list.extend(offers.map(mark));
         }
         self.add_top_level(PARTIAL, PARTIAL, Rank::TopLevel);
@@ -178,8 +180,35 @@ impl<'a, 'c> Offers<'a, 'c> {
             };
             self.add_preset(layer_type.preset, rank)?;
         }
-        self.add_default(THETA, Some(number(layer_type.theta)));
+        self.add_default(THETA, self.family.theta.and(Some(number(layer_type.theta))));
         self.add_default(PARTIAL, layer_type.partial.map(number));
+        Ok(())
+    }
+
+    /// Adds the parameters that the family keeps under names of its own, or switches on with a key.
+    fn add_own_parameters(&mut self) -> Result<()> {
+        let is_top_level = |key: &Key| matches!(*key, THETA | PARTIAL | MAX_LEN | TRAINED_LEN);
+        for key in scaling::parameters().filter(|key| !is_top_level(key)) {
+            for field in self.config.own_values(key) {
+                self.add_parameter(Offer::new(key, field, Rank::TopLevel));
+            }
+        }
+        let Some((switch, parameters)) = &self.config.own_scaling else {
+            return Ok(());
+        };
+        let name = literal(parameters)?.remove(ROPE_TYPE).unwrap_or_default();
+        if self
+            .best(ROPE_TYPE)
+            .is_none_or(|stated| stated.holds(&name))
+        {
+            self.add_preset(parameters, Rank::Preset)?;
+        }
+        if switch.origin == Origin::File {
+            let field = Field::new(Origin::File, &switch.path, name);
+            let offer = Offer::new(ROPE_TYPE, field, Rank::TopLevel);
+            self.list
+                .push(offer.ignored_upstream_if(!self.family.has_own_code));
+        }
         Ok(())
     }
 
@@ -200,6 +229,14 @@ impl<'a, 'c> Offers<'a, 'c> {
             pairing = pairing.based_on(&[SWITCH]);
         }
         self.list.push(pairing);
+        if let Some(switch) = self.config.section.get(family.interleaved_if)
+            && switch.boolean()?
+        {
+            let field = Field::new(Origin::File, switch.path, json!(Pairing::Interleaved));
+            let offer = Offer::new(PAIRING, field, Rank::TopLevel);
+            self.list
+                .push(offer.ignored_upstream_if(!family.is_generic));
+        }
         self.add_default(DIRECTION, Some(json!(family.direction)));
         self.add_default(ROTARY_SLICE, Some(json!(family.slice)));
         self.add_default(PARTIAL, family.partial.map(number));
@@ -210,15 +247,22 @@ impl<'a, 'c> Offers<'a, 'c> {
     }
 
     fn add_parameters(&mut self, parameters: &Section<'a>, is_ignored: impl Fn(&str) -> bool) {
-        for (key, mut field) in entries(parameters) {
+        for (key, field) in entries(parameters) {
             let name = field.path.rsplit('.').next().unwrap_or(key);
             let is_ignored = is_ignored(name) || self.family.overlooks_parameter(key);
-            if key == ROPE_TYPE && self.family.yarn_means_longrope && *field.value == "yarn" {
-                *field.value.to_mut() = "longrope".into();
-            }
             let offer = Offer::new(key, field, Rank::Parameters);
-            self.list.push(offer.ignored_upstream_if(is_ignored));
+            self.add_parameter(offer.ignored_upstream_if(is_ignored));
         }
+    }
+
+    fn add_parameter(&mut self, mut offer: Offer<'a>) {
+        let mut names = self.family.type_names.iter();
+        if offer.key == ROPE_TYPE
+            && let Some((_, meant)) = names.find(|(stated, _)| *offer.field.value == *stated)
+        {
+            *offer.field.value.to_mut() = (*meant).into();
+        }
+        self.list.push(offer);
     }
 
     /// The values of the top-level key `name`, as offers for `key`.

@@ -1,8 +1,11 @@
 //! Reads a `rope_parameters` object, be it a file's or an override.
 
+use serde_json::{Value, json};
+
 use super::section::Section;
+use crate::MropeLayout;
 use crate::config::field::Field;
-use crate::config::keys::{Key, ROPE_TYPE};
+use crate::config::keys::{Key, MAX_LEN, ROPE_TYPE, TRAINED_LEN};
 use crate::config::scaling::{self, RopeType, is_parameter};
 use crate::config::stated::Unread;
 
@@ -20,6 +23,14 @@ pub fn entries<'a>(parameters: &Section<'a>) -> Vec<(Key, Field<'a>)> {
         Some((ROPE_TYPE, field))
     };
     scaling::parameters().filter_map(entry).collect()
+}
+
+/// The rope type that the object names, if it is a known one.
+pub fn stated_type(parameters: &Section) -> Option<&'static RopeType> {
+    let name = parameters
+        .get(ROPE_TYPE)
+        .or_else(|| parameters.get("type"))?;
+    RopeType::named_by(&name).ok()
 }
 
 pub fn has_flat_keys(parameters: &Section) -> bool {
@@ -40,14 +51,34 @@ pub fn unread_parameters<'a>(parameters: &Section<'a>) -> Vec<Unread<'a>> {
             _ if is_parameter(key) => "this rope type does not use it",
             _ => "it is not a rope parameter",
         };
-        Unread { field, reason }
+        let claim = claim(key, &field.value);
+        // These multiply something, so 1 is what they are when nothing reads them.
+        let is_neutral = matches!(key, "factor" | "attn_factor" | "extrapolation_factor")
+            && field.holds(&json!(1));
+        (!is_neutral).then(|| Unread {
+            claim,
+            ..Unread::new(field, reason)
+        })
     };
     let mut all = Vec::new();
     for (key, field) in parameters.fields() {
         match parameters.child(key) {
-            Some(entry) => all.extend(entry.fields().map(unread)),
-            None => all.push(unread((key, field))),
+            Some(entry) => all.extend(entry.fields().filter_map(unread)),
+            None => all.extend(unread((key, field))),
         }
     }
     all
+}
+
+/// What a parameter says of the rotation, which may be so without it.
+fn claim(key: &str, value: &Value) -> Option<(Key, Value)> {
+    let key = match key {
+        "interleaved" if *value == true => {
+            return Some(("mrope_layout", json!(MropeLayout::Cyclic)));
+        }
+        TRAINED_LEN => MAX_LEN,
+        "type" => ROPE_TYPE,
+        _ => scaling::parameters().find(|known| *known == key)?,
+    };
+    (value.is_number() || value.is_string()).then(|| (key, value.clone()))
 }

@@ -80,16 +80,19 @@ impl<'a> Section<'a> {
         }
     }
 
+    /// The names of the model's classes. A real file has one, of a few dozen letters.
+    pub fn architectures(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let list = self.object.get("architectures").and_then(Value::as_array);
+        let names = list
+            .into_iter()
+            .flatten()
+            .take(16)
+            .filter_map(Value::as_str);
+        names.filter(|name| name.len() <= 256)
+    }
+
     pub fn path_of(&self, key: &str) -> String {
         let dot = if self.path.is_empty() { "" } else { "." };
         format!("{}{dot}{}", self.path, printable(key))
     }
-}
-
-pub fn is_about_rope(key: &str) -> bool {
-    let is_rope_word = |word| matches!(word, "rope" | "mrope" | "rotary" | "ntk" | "yarn");
-    key.to_ascii_lowercase()
-        .split(['_', '.', '-', ' '])
-        .any(is_rope_word)
-        || matches!(key, "original_max_position_embeddings" | "global_head_dim")
 }

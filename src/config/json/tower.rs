@@ -2,14 +2,15 @@
 
 use std::sync::LazyLock;
 
-use candle_core::{Result, bail};
+use candle_core::{Error, Result, bail};
 
 use super::families::{self, Container, Family, Known, Part};
-use super::section::{Section, is_about_rope};
+use super::section::Section;
+use super::vocabulary::{Topic, is_familiar, nested_keys, topics};
 use crate::config::convention::Tower;
 use crate::config::overrides::Overrides;
 use crate::config::report::{NoteKind, Origin};
-use crate::config::stated::Axes;
+use crate::config::stated::WHAT_TO_FIND_OUT;
 use crate::config::usage::Usage;
 use crate::config::value::{Object, printable};
 
@@ -19,25 +20,26 @@ pub struct Located<'a> {
     pub section: Section<'a>,
     pub family: &'static Family,
     pub model_type: Option<&'static str>,
+    /// Whether the family was inferred, so that any key which does not fit it shows it to be wrong.
+    pub is_untyped: bool,
     /// The defaults that the enclosing model gives the tower, as JSON.
     pub inherited: &'static str,
-    /// The configs around a text tower, whose rope keys may have been meant for it.
+    /// The configs around the tower, the outermost first.
     pub enclosing: Vec<Section<'a>>,
 }
 
 impl<'a> Located<'a> {
     pub fn in_code() -> Self {
-        Self::untyped(
-            Section::root(&EMPTY, Origin::File),
-            &families::BUILT_IN_CODE,
-        )
+        let nothing = Section::root(&EMPTY, Origin::File);
+        Self::new(nothing, &families::BUILT_IN_CODE)
     }
 
-    fn untyped(section: Section<'a>, family: &'static Family) -> Self {
+    fn new(section: Section<'a>, family: &'static Family) -> Self {
         Self {
             section,
             family,
             model_type: None,
+            is_untyped: false,
             inherited: "{}",
             enclosing: Vec::new(),
         }
@@ -46,8 +48,9 @@ impl<'a> Located<'a> {
 
 pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Result<Located<'a>> {
     let mut search = Search {
-        at: Located::untyped(root, &families::UNTYPED),
+        at: Located::new(root, &families::LLAMA),
         tower: overrides.tower,
+        overrides,
         usage,
     };
     let mut convention = None;
@@ -65,18 +68,27 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
             Some(_) => Some(name.clone()),
         },
     };
+    // Each turn goes one level down, or from no name to a name.
     loop {
         let found = name.as_deref().and_then(families::find);
         name = match (found, convention) {
             (Some((name, Known::Container(container))), _) => search.enter(name, container)?,
-            (Some((name, Known::Family(family))), None) => return search.finish(name, family),
+            (Some((name, Known::Family(family))), None) => match search.enter_own_text(family) {
+                true => search.stated_type()?.or(Some(name.to_owned())),
+                false => return search.finish(Some(name), family),
+            },
             (Some((name, Known::Refused(reason))), None) => {
-                bail!("model_type {name:?} is not supported: {reason}")
+                let path = search.at.section.path_of(search.naming_key());
+                bail!("{path} {name:?} is not supported: {reason}")
             }
             (None, None) if name.is_some() => return Err(search.unknown(name.as_deref())),
+            (None, None) => match search.infer_type()? {
+                Inferred::Name(name) => Some(name.to_owned()),
+                Inferred::Wrapper => search.stated_type()?,
+                Inferred::Llama => return search.finish_as_llama(),
+            },
             _ if search.enter_usual_key()? => search.stated_type()?,
             (_, Some((name, family))) => return search.finish_as(name, family),
-            (_, None) => return search.finish_untyped(),
         };
     }
 }
@@ -84,12 +96,33 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
 struct Search<'a, 'b> {
     at: Located<'a>,
     tower: Option<Tower>,
+    overrides: &'b Overrides,
     usage: &'b Usage,
 }
 
+enum Inferred {
+    Name(&'static str),
+    /// The search has stepped into a tower.
+    Wrapper,
+    Llama,
+}
+
+/// Telling what a config is.
 impl<'a> Search<'a, '_> {
+    /// The key that names the model. Beside a known class, `model_type` means something else.
+    fn naming_key(&self) -> &'static str {
+        let section = &self.at.section;
+        let name = |key| section.object.get(key).and_then(|value| value.as_str());
+        let is_known = |key| name(key).and_then(families::find).is_some();
+        let is_class = is_known("_class_name") || !is_known("model_type");
+        match is_class && section.has("_class_name") {
+            true => "_class_name",
+            false => "model_type",
+        }
+    }
+
     fn stated_type(&self) -> Result<Option<String>> {
-        let Some(field) = self.at.section.get("model_type") else {
+        let Some(field) = self.at.section.get(self.naming_key()) else {
             return Ok(None);
         };
         self.usage.mark_used(&field);
@@ -97,14 +130,52 @@ impl<'a> Search<'a, '_> {
         Ok(Some(field.text()?.to_owned()).filter(|name| !name.is_empty()))
     }
 
+    /// Tells a config that has no type by its other keys.
+    fn infer_type(&mut self) -> Result<Inferred> {
+        let section = self.at.section.clone();
+        let by_class = section.architectures().find_map(|class| {
+            let has_towers = families::TEXT_KEYS.iter().any(|key| section.has(key));
+            families::of_architecture(class, has_towers || self.tower == Some(Tower::Vision))
+        });
+        let (name, evidence) = match (families::of_signature(&section)?, by_class) {
+            (_, Some((name, Known::Container(_)))) => (name, "architectures"),
+            _ if self.enter_usual_key()? => return Ok(Inferred::Wrapper),
+            (Some(name), _) => (name, "keys"),
+            // The row for no type in particular reads more spellings than Llama's own.
+            (None, None | Some(("llama", _))) => return Ok(Inferred::Llama),
+            (None, Some((name, _))) => (name, "architectures"),
+        };
+        self.remind_untyped(format_args!(
+            "the file is read as {name}, going by its {evidence}"
+        ));
+        Ok(Inferred::Name(name))
+    }
+
+    fn remind_untyped(&mut self, consequence: std::fmt::Arguments) {
+        let path = self.at.section.path_of("model_type");
+        let message = format_args!("{path} is missing, so {consequence}");
+        self.usage.note(NoteKind::Reminder, &path, message);
+        self.at.is_untyped = true;
+    }
+
+    fn unknown(&self, name: Option<&str>) -> Error {
+        let path = self.at.section.path_of(self.naming_key());
+        let name = printable(name.unwrap_or_default());
+        Error::msg(format!(
+            "{path} \"{name}\" is not a model known to use RoPE. {WHAT_TO_FIND_OUT}"
+        ))
+    }
+}
+
+/// Stepping into a tower.
+impl<'a> Search<'a, '_> {
     /// Steps into a known composite model, and returns the model type found there.
     fn enter(&mut self, name: &str, container: &Container) -> Result<Option<String>> {
-        let (text, vision) = (container.text, container.vision);
-        let tower = *self.tower.get_or_insert(match text {
+        let tower = *self.tower.get_or_insert(match container.text {
             Some(_) => Tower::Text,
             None => Tower::Vision,
         });
-        let Some(part) = (if tower == Tower::Text { text } else { vision }) else {
+        let Some(part) = container.part(tower, |key| self.at.section.has(key)) else {
             // Any model may have been given a tower other than its usual one.
             if self.enter_usual_key()?
                 && let Some(stated) = self.stated_type()?
@@ -116,11 +187,9 @@ impl<'a> Search<'a, '_> {
         match self.at.section.section(part.key)? {
             Some(section) => {
                 self.step_into(section);
-                self.at.inherited = if part.always_inherits {
-                    part.defaults
-                } else {
-                    "{}"
-                };
+                if part.always_inherits {
+                    self.at.inherited = part.defaults;
+                }
                 if part.is_open
                     && let Some(stated) = self.stated_type()?
                 {
@@ -130,8 +199,9 @@ impl<'a> Search<'a, '_> {
             None if tower == Tower::Text && self.is_flat(&part) => {}
             None => {
                 let path = self.at.section.path_of(part.key);
-                if part.is_optional {
-                    bail!("this {name} has no vision tower: {path} is missing or null")
+                if part.is_required {
+                    let tower = tower_name(tower);
+                    bail!("this {name} has no {tower} tower: {path} is missing or null")
                 }
                 self.step_into(Section {
                     object: &EMPTY,
@@ -141,68 +211,136 @@ impl<'a> Search<'a, '_> {
                 self.at.inherited = part.defaults;
             }
         }
-        Ok(Some(part.model_type.to_owned()))
+        Ok(part.model_type.map(str::to_owned))
     }
 
     /// Whether the text tower's keys are in the enclosing config, as in older checkpoints.
     fn is_flat(&self, part: &Part) -> bool {
         let section = &self.at.section;
-        let has_text_keys = section.has("num_attention_heads");
-        if has_text_keys && !part.may_be_flat {
+        let has_text_keys = section.has("num_attention_heads") || section.has("head_dim");
+        if has_text_keys && !part.may_be_flat && !part.is_required {
             let path = section.path_of(part.key);
-            let message = format!(
+            let message = format_args!(
                 "{path} is missing, so the keys beside it are used; transformers ignores them"
             );
             self.usage.note(NoteKind::Departure, &path, message);
         }
-        has_text_keys || part.may_be_flat
+        part.model_type.is_some() && (has_text_keys || part.may_be_flat)
+    }
+
+    /// Steps into the `text_config` of a file that has a text model's type but not its keys.
+    fn enter_own_text(&mut self, family: &Family) -> bool {
+        let is_text = family.tower() == Tower::Text && self.tower != Some(Tower::Vision);
+        let outer = &self.at.section;
+        let Some(inner) = outer.child("text_config").filter(|_| is_text) else {
+            return false;
+        };
+        let has_all =
+            topics(&inner).next().is_some() && topics(outer).all(|(key, _)| inner.has(key));
+        let is_the_tower = has_all && !self.sizes_heads(family);
+        if is_the_tower {
+            self.step_into(inner);
+        }
+        is_the_tower
     }
 
     fn enter_usual_key(&mut self) -> Result<bool> {
-        let key = match self.tower {
-            Some(Tower::Vision) => "vision_config",
-            _ => "text_config",
+        let keys = match self.tower {
+            Some(Tower::Vision) => &["vision_config"],
+            _ => families::TEXT_KEYS,
         };
-        let section = self.at.section.section(key)?;
-        Ok(section.map(|section| self.step_into(section)).is_some())
+        let key = keys.iter().find(|key| self.at.section.has(key));
+        let section = key.map(|key| self.at.section.section(key)).transpose()?;
+        Ok(section
+            .flatten()
+            .map(|inner| self.step_into(inner))
+            .is_some())
     }
 
     fn step_into(&mut self, section: Section<'a>) {
         let outer = std::mem::replace(&mut self.at.section, section);
-        if self.tower != Some(Tower::Vision) {
-            self.at.enclosing.push(outer);
-        }
+        self.at.enclosing.push(outer);
+        (self.at.is_untyped, self.at.inherited) = (false, "{}");
     }
 
-    fn finish(mut self, name: &'static str, family: &'static Family) -> Result<Located<'a>> {
-        let is_vision = matches!(family.rules.axes, Axes::Axial(_));
-        if let Some(tower) = self.tower
-            && is_vision != (tower == Tower::Vision)
+    /// Whether the config has a say in the size of a head, and so is a tower's own.
+    fn sizes_heads(&self, family: &Family) -> bool {
+        let keys = ["num_attention_heads", "head_dim", "qk_rope_head_dim"].into_iter();
+        let mut spellings = keys.flat_map(|key| family.own_keys(key).chain([key]));
+        spellings.any(|key| self.at.section.has(key))
+    }
+}
+
+/// Checking what was found.
+impl<'a> Search<'a, '_> {
+    fn finish(
+        mut self,
+        name: Option<&'static str>,
+        family: &'static Family,
+    ) -> Result<Located<'a>> {
+        if let (Some(name), Some(tower)) = (name, self.tower)
+            && !family.is_only_tower
+            && tower != family.tower()
         {
             return Err(no_such_tower(name, tower));
         }
-        (self.at.model_type, self.at.family) = (Some(name), family);
+        if !self.sizes_heads(family) {
+            self.refuse_stray_tower(family)?;
+        }
+        (self.at.model_type, self.at.family) = (name, family);
         Ok(self.at)
+    }
+
+    /// Defaults must not stand in for a tower that the file keeps somewhere else.
+    fn refuse_stray_tower(&self, family: &Family) -> Result<()> {
+        let Located {
+            section, enclosing, ..
+        } = &self.at;
+        let tower = self.tower.unwrap_or(family.tower());
+        let inner = section.object.iter();
+        let inner = inner.filter(|(key, _)| *key == "per_layer_config" || family.reads_inside(key));
+        let mut read: Vec<_> = inner.filter_map(|(_, value)| value.as_object()).collect();
+        read.extend(enclosing.iter().chain([section]).map(|known| known.object));
+        let is_blank = topics(section).next().is_none();
+        for around in [section]
+            .into_iter()
+            .chain(enclosing.iter().filter(|_| is_blank))
+        {
+            let keys = nested_keys(around, tower, &read)?;
+            if let Some((_, stray)) = keys.iter().find(|(topic, _)| !topic.is_about_layers()) {
+                let (object, _) = stray.path.rsplit_once('.').unwrap_or_default();
+                let expected = match section.path.as_str() {
+                    "" => "the top level",
+                    path => path,
+                };
+                bail!(
+                    "this model keeps its {} tower at {expected}, which gives no head size, while \
+                     {} is in a place that it does not read; if {object} is that tower, pass it alone",
+                    tower_name(tower),
+                    stray.path,
+                )
+            }
+        }
+        Ok(())
     }
 
     /// Follows a stated convention.
     fn finish_as(self, name: &'static str, family: &'static Family) -> Result<Located<'a>> {
         if let Some(stated) = self.stated_type()?.filter(|stated| stated != name) {
-            let (path, stated) = (self.at.section.path_of("model_type"), printable(&stated));
-            let message = format!("{path} {stated:?} is read with the conventions of {name}");
+            let path = self.at.section.path_of(self.naming_key());
+            let stated = printable(&stated);
+            let message = format_args!("{path} {stated:?} is read with the conventions of {name}");
             self.usage.note(NoteKind::Reminder, &path, message);
         }
-        self.finish(name, family)
+        self.finish(Some(name), family)
     }
 
-    fn finish_untyped(self) -> Result<Located<'a>> {
-        let section = &self.at.section;
+    fn finish_as_llama(mut self) -> Result<Located<'a>> {
+        let (section, family) = (self.at.section.clone(), &families::LLAMA);
         let path = section.path_of("model_type");
-        let is_size = |key| matches!(key, "head_dim" | "hidden_size" | "n_embd");
-        if !section
-            .fields()
-            .any(|(key, _)| is_size(key) || is_about_rope(key))
-        {
+        let stated = || topics(&section).map(|(_, topic)| topic);
+        if stated().all(Topic::is_about_layers) {
+            self.refuse_stray_tower(family)?;
             bail!("this is no model config: {path}, hidden_size and all rope keys are missing")
         }
         let parameters = section.object.get("rope_parameters");
@@ -210,31 +348,30 @@ impl<'a> Search<'a, '_> {
         if self.tower == Some(Tower::Vision) && !is_axial {
             bail!("a vision tower needs a {path}, or rope_parameters with a rope_type of axial")
         }
-        let message = format!("{path} is missing, so Llama's conventions are assumed");
-        self.usage.note(NoteKind::Reminder, &path, message);
-        Ok(self.at)
-    }
-
-    fn unknown(&self, name: Option<&str>) -> candle_core::Error {
-        let path = self.at.section.path_of("model_type");
-        let name = printable(name.unwrap_or_default());
-        let like = match self.tower {
-            Some(Tower::Vision) => "pixtral",
-            _ => "llama",
-        };
-        candle_core::Error::msg(format!(
-            "{path} \"{name}\" is not a model known to use RoPE; if it does, name one that rotates \
-             the same way, with ConfigReader::convention({like:?}) or --convention {like}"
-        ))
+        let is_sized = self.overrides.head_dim.is_some() || stated().any(Topic::is_size);
+        if !is_sized && let Some((_, other)) = section.fields().find(|(key, _)| !is_familiar(key)) {
+            self.refuse_stray_tower(family)?;
+            bail!(
+                "{path} and the size of a head are missing, and {} is not a key of Llama's, so this \
+                 may be another model. {WHAT_TO_FIND_OUT}",
+                other.path
+            )
+        }
+        self.remind_untyped(format_args!("Llama's conventions are assumed"));
+        self.finish(None, family)
     }
 }
 
-fn no_such_tower(model_type: &str, tower: Tower) -> candle_core::Error {
-    let tower = match tower {
+fn tower_name(tower: Tower) -> &'static str {
+    match tower {
         Tower::Text => "text",
         Tower::Vision => "vision",
-    };
-    candle_core::Error::msg(format!(
+    }
+}
+
+fn no_such_tower(model_type: &str, tower: Tower) -> Error {
+    let tower = tower_name(tower);
+    Error::msg(format!(
         "model_type {model_type:?} has no {tower} tower with RoPE"
     ))
 }

@@ -4,37 +4,51 @@ use candle_core::{Result, bail};
 use serde_json::Value;
 
 use super::document::literal;
-use super::families::{Family, Switch};
+use super::families::{COMMON_CASES, Family, Subject, Switch, Then};
 use super::section::Section;
 use super::tower::Located;
+use super::vocabulary::topics;
 use crate::config::field::Field;
 use crate::config::limits::MAX_PARAMETERS;
 use crate::config::overrides::Overrides;
 use crate::config::report::{NoteKind, Origin};
 use crate::config::usage::Usage;
-use crate::config::value::{Object, quote};
+use crate::config::value::{Object, number, quote};
 
 pub struct TowerConfig<'a> {
     pub section: Section<'a>,
-    pub family: &'static Family,
+    pub family: Family,
     /// `rope_scaling` and `rope_parameters`, where they are stated, in that order.
     pub parameters: Vec<Section<'a>>,
     pub overrides: &'a Overrides,
     pub usage: Usage,
+    /// The key that switches on a scaling in the model's own way, and that scaling as JSON.
+    pub own_scaling: Option<(Field<'a>, &'static str)>,
+    /// Whether the family's default sizes may stand in for missing ones.
+    pub lends_sizes: bool,
     /// What the enclosing model gives its tower in place of the family's defaults.
     inherited: Object,
 }
 
 impl<'a> TowerConfig<'a> {
     pub fn new(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> Result<Self> {
-        let config = Self {
-            section: located.section.clone(),
-            family: located.family,
-            parameters: stated_parameters(&located.section)?,
+        let section = located.section.clone();
+        let has_sizes = topics(&section).any(|(_, topic)| topic.is_size());
+        let mut config = Self {
+            family: *located.family,
+            parameters: stated_parameters(&section)?,
+            section,
             overrides,
             usage,
+            own_scaling: None,
+            // Another model's conventions may be borrowed or inferred, but not half of its sizes.
+            lends_sizes: overrides.convention.is_none() && !(located.is_untyped && has_sizes),
             inherited: literal(located.inherited)?,
         };
+        if config.family.has_own_code {
+            config.usage.upstream = "the model's own code";
+        }
+        config.apply_cases(&located.enclosing)?;
         config.require_rotation()?;
         if let Some(reminder) = config.family.reminder {
             config
@@ -44,13 +58,73 @@ impl<'a> TowerConfig<'a> {
         Ok(config)
     }
 
+    /// Settles which of the models that share the row this one is.
+    fn apply_cases(&mut self, enclosing: &[Section<'a>]) -> Result<()> {
+        for &(when, then) in self.family.cases.iter().chain(COMMON_CASES) {
+            let mut subject = Subject {
+                section: &self.section,
+                enclosing,
+                switches: Vec::new(),
+            };
+            let decided = when.decide(&mut subject)?;
+            let is_decisive =
+                |switch: &Field| decided.as_ref().is_some_and(|d| d.path == switch.path);
+            for switch in subject
+                .switches
+                .iter()
+                .filter(|switch| !is_decisive(switch))
+            {
+                self.usage.mark_used(switch);
+            }
+            let Some(field) = decided else { continue };
+            match then {
+                Then::Accept => self.usage.mark_used(&field),
+                Then::Change(change) | Then::Depart(change) => {
+                    self.family = change(self.family);
+                    self.usage.mark_used(&field);
+                    if matches!(then, Then::Depart(_)) {
+                        self.usage.depart(&field);
+                    }
+                }
+                Then::Scale(parameters) => self.own_scaling = Some((field, parameters)),
+                Then::Remind(text) => self.usage.note(NoteKind::Reminder, &field.path, text),
+                Then::Refuse(reason) => {
+                    bail!(
+                        "{} = {} is not supported: {reason}",
+                        field.path,
+                        quote(&field.value)
+                    )
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The values that a key has under the family's own names for it.
+    pub fn own_values(&self, key: &str) -> Vec<Field<'a>> {
+        let computed = self.family.computed.filter(|computed| computed.key == key);
+        let computed = computed.and_then(|computed| {
+            let mut field = self.section.get(computed.from)?;
+            // Any other value is left as it is, for the error to show.
+            if let Ok(stated) = field.positive() {
+                *field.value.to_mut() = number((computed.formula)(stated));
+            }
+            Some(field)
+        });
+        let spelt = self
+            .family
+            .own_keys(key)
+            .filter_map(|path| self.section.at(path));
+        computed.into_iter().chain(spelt).collect()
+    }
+
     /// Every value given for a key outside `rope_parameters`, the one that counts first.
     pub fn candidates(&self, key: &str) -> Vec<Field<'a>> {
-        let own = self.family.own_keys(key);
-        let own = own.filter_map(|path| self.section.at(path));
         let inherited = Section::root(&self.inherited, Origin::Default).get(key);
-        let inherited = inherited.map(Field::into_owned);
-        own.chain(self.section.get(key)).chain(inherited).collect()
+        let mut fields = self.own_values(key);
+        fields.extend(self.section.get(key));
+        fields.extend(inherited.map(Field::into_owned));
+        fields
     }
 
     /// The value that counts for a key outside `rope_parameters`.

@@ -1,38 +1,151 @@
-//! Finds the keys that look as if they bear on the rotation.
+//! Lists the keys that look as if they bear on the rotation, and what each would claim of it.
+
+use candle_core::Result;
+use serde_json::{Value, json};
 
 use super::parameter_object::unread_parameters;
 use super::section::Section;
-pub use super::section::is_about_rope;
 use super::tower::Located;
 use super::tower_config::TowerConfig;
-use crate::config::stated::Unread;
+use super::vocabulary::{Topic, nested_keys};
+use crate::Pairing;
+use crate::config::convention::Tower;
+use crate::config::field::Field;
+use crate::config::keys::*;
+use crate::config::stated::{Axes, Unread};
 
-pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Vec<Unread<'a>> {
-    let mut all = in_tower(&config.section);
-    if let Some(layers) = config.section.child("per_layer_config") {
-        let layers = layers.object.keys().filter_map(|key| layers.child(key));
-        all.extend(layers.flat_map(|layer| in_tower(&layer)));
+const NOT_READ: &str = "this model does not read it";
+const OUTSIDE: &str = "it is outside the text tower's own config";
+
+pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Result<Vec<Unread<'a>>> {
+    let mut list = List {
+        config,
+        is_untyped: located.is_untyped,
+        all: Vec::new(),
+    };
+    let tower = &config.section;
+    list.add_tower(tower);
+    let layers = tower.child("per_layer_config");
+    for (layers, key) in layers
+        .iter()
+        .flat_map(|all| all.object.keys().map(move |key| (all, key)))
+    {
+        layers.child(key).inspect(|layer| list.add_tower(layer));
     }
-    for (key, field) in located.enclosing.iter().flat_map(Section::fields) {
-        if is_about_rope(key) && config.section.object.get(key) != Some(&field.value) {
-            let reason = "it is outside the text tower's own config";
-            all.push(Unread { field, reason });
+    let kind = config.family.tower();
+    let sections = located.enclosing.iter().chain([tower]).chain(&layers);
+    let read: Vec<_> = sections.map(|section| section.object).collect();
+    for (topic, field) in nested_keys(tower, kind, &read)? {
+        list.add(topic, field, NOT_READ);
+    }
+    // The keys around a vision tower are the text tower's.
+    for outer in located.enclosing.iter().filter(|_| kind == Tower::Text) {
+        for (key, field) in outer.fields() {
+            let Some(topic) = Topic::of(key) else {
+                continue;
+            };
+            // An enclosing model has sizes of its own.
+            let is_own = (topic.is_size() && (tower.has(key) || tower.has(HEAD_DIM)))
+                || (topic.is_about_layers() && tower.has(key));
+            if !is_own && tower.object.get(key) != Some(&field.value) {
+                list.add(topic, field, OUTSIDE);
+            }
+        }
+        for (topic, field) in nested_keys(outer, kind, &read)? {
+            list.add(topic, field, OUTSIDE);
         }
     }
-    all
+    Ok(list.all)
 }
 
-fn in_tower<'a>(tower: &Section<'a>) -> Vec<Unread<'a>> {
-    let mut all = Vec::new();
-    for (key, field) in tower.fields() {
-        let reason = "this model does not read it";
-        match tower.child(key) {
-            Some(inner) if matches!(key, "rope_parameters" | "rope_scaling") => {
-                all.extend(unread_parameters(&inner))
+struct List<'a, 'c> {
+    config: &'c TowerConfig<'a>,
+    is_untyped: bool,
+    all: Vec<Unread<'a>>,
+}
+
+impl<'a> List<'a, '_> {
+    fn add_tower(&mut self, tower: &Section<'a>) {
+        let family = &self.config.family;
+        for (key, field) in tower.fields() {
+            let Some(topic) = Topic::of(key) else {
+                continue;
+            };
+            match tower.child(key) {
+                Some(inner) if matches!(key, "rope_parameters" | "rope_scaling") => {
+                    self.all.extend(unread_parameters(&inner))
+                }
+                Some(inner) if family.reads_inside(key) => {
+                    for (_, field) in inner.fields() {
+                        self.add(Topic::Rope, field, NOT_READ);
+                    }
+                }
+                // These say nothing new where another key gives the size of a head.
+                _ if matches!(key, "head_dim" | "hidden_size" | "num_attention_heads") => {}
+                _ if topic.is_size() && family.keys.iter().any(|(_, own)| *own == key) => {}
+                _ => self.add(topic, field, NOT_READ),
             }
-            _ if is_about_rope(key) => all.push(Unread { field, reason }),
-            _ => {}
         }
     }
-    all
+
+    fn add(&mut self, topic: Topic, field: Field<'a>, reason: &'static str) {
+        if self.is_harmless(topic, &field) {
+            return;
+        }
+        let is_overridden = topic.is_size() && self.config.overrides.head_dim.is_some();
+        self.all.push(Unread {
+            claim: claim(topic, &field.value),
+            is_fatal: self.is_untyped && !topic.is_about_layers() && !is_overridden,
+            ..Unread::new(field, reason)
+        });
+    }
+
+    /// Whether the key agrees with what is known before the rotation is built.
+    fn is_harmless(&self, topic: Topic, field: &Field) -> bool {
+        let (config, value) = (self.config, &*field.value);
+        let family = &config.family;
+        let repeats = |key, default: Option<usize>| match config.candidates(key).first() {
+            Some(known) => field.holds(&known.value),
+            None => field.holds(&json!(default)),
+        };
+        let sizes = family.sizes;
+        match topic {
+            Topic::UsesRope => *value == true,
+            Topic::UsesAlibi => *value == false,
+            Topic::UsesMrope => *value == matches!(family.rules.axes, Axes::Mrope(_)),
+            Topic::EmbeddingType => matches!(value.as_str(), Some("rope" | "rotary")),
+            Topic::HiddenSize => repeats("hidden_size", sizes.map(|sizes| sizes.0)),
+            Topic::HeadCount => repeats("num_attention_heads", sizes.map(|sizes| sizes.1)),
+            // A diffusion transformer has several stacks, all of which rotate alike.
+            Topic::LayerCount => {
+                family.is_only_tower || repeats("num_hidden_layers", Some(family.layer_count))
+            }
+            Topic::LayerPattern => config.section.has("layer_types"),
+            _ => false,
+        }
+    }
+}
+
+/// The value that a key would give to one of the rotation's own.
+fn claim(topic: Topic, value: &Value) -> Option<(Key, Value)> {
+    let key = match topic {
+        Topic::Interleaved | Topic::HalfSplit => {
+            let pairing = match value.as_bool()? == (topic == Topic::Interleaved) {
+                true => Pairing::Interleaved,
+                false => Pairing::HalfSplit,
+            };
+            return Some((PAIRING, json!(pairing)));
+        }
+        Topic::EmbeddingType if value == "rope_gptj" => {
+            return Some((PAIRING, json!(Pairing::Interleaved)));
+        }
+        Topic::RopeType => return Some((ROPE_TYPE, value.as_str()?.into())),
+        Topic::Theta => THETA,
+        Topic::Fraction => PARTIAL,
+        Topic::RotaryDim => ROTARY_DIM,
+        Topic::TrainedLength => MAX_LEN,
+        Topic::HeadDim => HEAD_DIM,
+        _ => return None,
+    };
+    Some((key, value.as_f64()?.into()))
 }

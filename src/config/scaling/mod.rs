@@ -8,7 +8,7 @@ pub use readers::{Base, Scaled, rotary_fraction};
 
 use super::choices::Choices;
 use super::field::Field;
-use super::keys::{Key, MAX_LEN, PARTIAL, ROPE_TYPE, THETA, TRAINED_LEN};
+use super::keys::{AXES_DIMS, Key, MAX_LEN, PARTIAL, ROPE_TYPE, THETA, TRAINED_LEN};
 use super::limits::MAX_HEAD_DIM;
 use crate::{AxialLayout, MropeLayout};
 
@@ -58,9 +58,12 @@ static ROPE_TYPES: &[RopeType] = &[
         reader: Some(readers::llama3),
     },
     RopeType { names: &["proportional"], keys: &[FACTOR, (PARTIAL, POSITIVE)], reader: Some(readers::proportional) },
+    RopeType { names: &["stepped_ntk"], keys: &[TRAINED], reader: Some(readers::stepped_ntk) },
+    RopeType { names: &["gte_ntk"], keys: &[FACTOR], reader: Some(readers::gte_ntk) },
     RopeType {
         names: &["axial"],
-        keys: &[("axial_layout", |field| field.variant::<AxialLayout>().map(drop))],
+        keys: &[("axial_layout", |field| field.variant::<AxialLayout>().map(drop)),
+            (AXES_DIMS, |field| axes_dims(field).map(drop))],
         reader: None,
     },
 ];
@@ -88,6 +91,10 @@ impl RopeType {
 
     pub fn name(&self) -> &'static str {
         self.names[0]
+    }
+
+    pub fn has_key(&self, key: &str) -> bool {
+        self.keys.iter().any(|(own, _)| *own == key)
     }
 
     pub fn read(&self, choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -124,4 +131,11 @@ pub fn check(key: &str, field: &Field) -> Result<()> {
 
 pub fn mrope_section(field: &Field) -> Result<Vec<usize>> {
     field.list(16, |item| item.whole(0, MAX_HEAD_DIM))
+}
+
+pub fn axes_dims(field: &Field) -> Result<Vec<usize>> {
+    field.list(16, |item| match item.whole(2, MAX_HEAD_DIM)? {
+        channels if channels.is_multiple_of(2) => Ok(channels),
+        _ => Err(item.must_be("an even number of channels")),
+    })
 }

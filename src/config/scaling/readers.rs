@@ -11,10 +11,12 @@ use crate::config::limits::MAX_HEAD_DIM;
 use crate::config::report::Origin;
 use crate::config::value::number;
 use crate::frequencies::dynamic::{Alpha, Dynamic};
+use crate::frequencies::gte_ntk::GteNtk;
 use crate::frequencies::linear::Linear;
 use crate::frequencies::llama3::Llama3;
 use crate::frequencies::longrope::{self, LongRope};
 use crate::frequencies::proportional::Proportional;
+use crate::frequencies::stepped_ntk::SteppedNtk;
 use crate::frequencies::yarn::{self, Yarn};
 use crate::frequencies::{LengthSwitch, Scaling};
 
@@ -75,8 +77,10 @@ pub fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
     } else {
         let factor = choices.require("factor")?.positive()?;
         // A file's trained length is not what transformers scales from, but one set in code is.
-        let is_overridden = choices.origin(TRAINED_LEN) == Some(Origin::Override);
-        let max_len = match base.max_len.filter(|_| !is_overridden) {
+        let starts_at_trained_len = choices.origin(TRAINED_LEN).is_some_and(|origin| {
+            origin == Origin::Override || choices.rules.dynamic_starts_at_trained_len
+        });
+        let max_len = match base.max_len.filter(|_| !starts_at_trained_len) {
             Some(max_len) => max_len,
             None => choices.require(TRAINED_LEN)?.count()?,
         };
@@ -89,6 +93,23 @@ pub fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
     };
     let rotary_dim = base.rotary_dim;
     Ok(Scaled::new(Dynamic { rotary_dim, alpha }, 1.0))
+}
+
+pub fn stepped_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let stepped = SteppedNtk {
+        rotary_dim: base.rotary_dim,
+        trained_len: choices.require(TRAINED_LEN)?.count()?,
+    };
+    Ok(Scaled::new(stepped, 1.0))
+}
+
+pub fn gte_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let field = choices.require("factor")?;
+    let (rotary_dim, factor) = (base.rotary_dim, field.positive()?);
+    if factor < 1.0 {
+        return Err(field.must_be("at least 1 for gte_ntk"));
+    }
+    Ok(Scaled::new(GteNtk { rotary_dim, factor }, 1.0))
 }
 
 pub fn yarn(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -229,7 +250,9 @@ fn has_mscales(choices: &Choices, base: &Base) -> bool {
 }
 
 fn softmax_scale_factor(choices: &mut Choices) -> Result<f64> {
+    // The correction is part of YaRN, and goes when another type replaces that.
     if choices.rules.scales_softmax
+        && choices.carried_from("mscale_all_dim").is_none()
         && let Some(field) = choices.take("mscale_all_dim")
         && let Some(factor) = choices.peek("factor")
     {

@@ -1,12 +1,23 @@
 //! Composite models, and where each keeps its towers.
 
 use super::setters::setters;
+use crate::Tower;
+
+/// Where a composite model that is not in the table may keep its text tower.
+pub const TEXT_KEYS: &[&str] = &[
+    "text_config",
+    "llm_config",
+    "language_config",
+    "transformer_layer_config",
+];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Container {
     /// The model types that share the row, separated by spaces.
     pub names: &'static str,
     pub text: Option<Part>,
+    /// Where the files of the model's own code keep the text tower instead.
+    pub original_text: Option<Part>,
     pub vision: Option<Part>,
 }
 
@@ -14,7 +25,8 @@ pub struct Container {
 #[derive(Clone, Copy, Debug)]
 pub struct Part {
     pub key: &'static str,
-    pub model_type: &'static str,
+    /// `None` if the sub-config has to tell.
+    pub model_type: Option<&'static str>,
     /// Whether a `model_type` in the sub-config outranks that one.
     pub is_open: bool,
     /// The sub-config of a file that has none, as JSON.
@@ -23,14 +35,15 @@ pub struct Part {
     pub always_inherits: bool,
     /// Whether transformers looks for its keys in the enclosing config when it is missing.
     pub may_be_flat: bool,
-    /// Whether a file without it is a model without that tower.
-    pub is_optional: bool,
+    /// Whether a file without it is a model without that tower, as there is no default one.
+    pub is_required: bool,
 }
 
 const fn container(names: &'static str) -> Container {
     Container {
         names,
         text: None,
+        original_text: None,
         vision: None,
     }
 }
@@ -39,6 +52,18 @@ impl Container {
     setters! {
         text(part: Part) { text: Some(part.or_at("text_config")) }
         vision(part: Part) { vision: Some(part.or_at("vision_config")) }
+        original_text(part: Part) { original_text: Some(part) }
+    }
+
+    /// Where a tower is in a file that has these keys.
+    pub fn part(&self, tower: Tower, has: impl Fn(&str) -> bool) -> Option<Part> {
+        match tower {
+            Tower::Vision => self.vision,
+            Tower::Text => {
+                let mut places = self.text.into_iter().chain(self.original_text);
+                places.find(|part| has(part.key)).or(self.text)
+            }
+        }
     }
 }
 
@@ -46,12 +71,12 @@ impl Container {
 const fn own(model_type: &'static str) -> Part {
     Part {
         key: "",
-        model_type,
+        model_type: Some(model_type),
         is_open: false,
         defaults: "{}",
         always_inherits: false,
         may_be_flat: false,
-        is_optional: false,
+        is_required: false,
     }
 }
 
@@ -63,13 +88,21 @@ const fn any(model_type: &'static str) -> Part {
     }
 }
 
+/// A tower that has to be at this key, and has no usual type.
+const fn typed_at(key: &'static str) -> Part {
+    Part {
+        model_type: None,
+        ..any("").at(key).required()
+    }
+}
+
 impl Part {
     setters! {
         at(key: &'static str) { key: key }
         when_absent(json: &'static str) { defaults: json }
         defaults(json: &'static str) { defaults: json, always_inherits: true }
         may_be_flat() { may_be_flat: true }
-        optional() { is_optional: true }
+        required() { is_required: true }
     }
 
     const fn or_at(self, key: &'static str) -> Self {
@@ -85,7 +118,7 @@ impl Part {
 pub static CONTAINERS: &[Container] = &[
     container("apertus1p5").text(own("apertus1p5_text")),
     container("aria").text(own("aria_text")),
-    container("audioflamingo3 internvl llava_onevision musicflamingo ovis2 qwen2_audio vibevoice vibevoice_asr").text(any("qwen2")),
+    container("audioflamingo3 internvl llava_onevision musicflamingo ovis2 qwen2_audio").text(any("qwen2")),
     container("aya_vision cohere2_vision").text(any("cohere2")),
     container("chmv2").vision(any("dinov3_vit").at("backbone_config")
         .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 24}"#)),
@@ -100,10 +133,11 @@ pub static CONTAINERS: &[Container] = &[
     container("deepseek_ocr2").text(own("deepseek_ocr2_text")),
     container("deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video perception_lm \
         smolvlm video_llava vipllava").text(any("llama")),
+    container("deepseek_vl_v2 DeepseekOCR").text(any("deepseek_v2").at("language_config").required()),
     container("dia").text(own("dia_decoder").at("decoder_config")),
     container("diffusion_gemma").text(own("diffusion_gemma_text")).vision(any("gemma4_vision")),
     container("dots3_note").text(own("dots3_note_text")).vision(own("dots3_note_vision_encoder")),
-    container("embedding_gemma2").text(own("embedding_gemma2_text")).vision(any("gemma4_vision").optional()),
+    container("embedding_gemma2").text(own("embedding_gemma2_text")).vision(any("gemma4_vision").required()),
     container("emu3").text(own("emu3_text_model")),
     container("ernie4_5_vl_moe").text(own("ernie4_5_vl_moe_text")).vision(own("ernie4_5_vl_moe_vision")),
     container("exaone4_5").text(any("exaone4")).vision(own("exaone4_5_vision")),
@@ -114,7 +148,7 @@ pub static CONTAINERS: &[Container] = &[
     container("fuyu").text(any("persimmon").may_be_flat()),
     container("gemma3").text(own("gemma3_text")),
     container("gemma3n").text(own("gemma3n_text")),
-    container("gemma4").text(own("gemma4_text")).vision(own("gemma4_vision").optional()),
+    container("gemma4").text(own("gemma4_text")).vision(own("gemma4_vision").required()),
     container("gemma4_assistant").text(any("gemma4_text")),
     container("gemma4_unified").text(own("gemma4_unified_text")),
     container("gemma4_unified_assistant").text(any("gemma4_unified_text")),
@@ -137,8 +171,11 @@ pub static CONTAINERS: &[Container] = &[
         .when_absent(r#"{"max_position_embeddings": 32768}"#)),
     container("inkling2").vision(own("inkling2_vision")),
     container("inkling2_loop").vision(any("inkling2_vision")),
+    container("internvl_chat").text(typed_at("llm_config")),
     container("jev minicpm_ocr minicpmv4_6 minicpmv4_7").text(any("qwen3_5_text")),
     container("kimi_k25").text(any("deepseek_v3")).vision(own("kimi_k25_vision")),
+    container("kimi_k3").text(any("kimi_linear")),
+    container("kimi_vl").text(any("deepseek_v3").required()),
     container("lfm2_vl").text(any("lfm2")),
     container("lfm3_vl").text(any("lfm3")).vision(own("lfm3_vl_vision")),
     container("lighton_ocr").text(any("qwen3")
@@ -146,6 +183,7 @@ pub static CONTAINERS: &[Container] = &[
         .vision(any("pixtral")
         .when_absent(r#"{"head_dim": 64}"#)),
     container("llama4").text(own("llama4_text")).vision(own("llama4_vision_model")),
+    container("llava_llama").text(any("llama").at("llm_cfg").required()),
     container("llava_onevision1_5").text(any("qwen3")).vision(own("llava_onevision1_5_vision")),
     container("minimax_m3_vl").text(own("minimax_m3_vl_text")).vision(own("minimax_m3_vl_vision")),
     container("mistral3").text(any("mistral")
@@ -160,11 +198,13 @@ pub static CONTAINERS: &[Container] = &[
     container("molmo3").text(own("molmo3_text")),
     container("moss_transcribe_diarize").text(any("qwen3")
         .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "max_position_embeddings": 131072, "num_hidden_layers": 28, "rope_theta": 1e6}"#)),
+    container("multi_modality").text(any("llama").at("language_config").required()),
     container("muse_glimmer").text(own("muse_glimmer_text")).vision(own("muse_glimmer_vision")),
     container("muse_spark").text(own("muse_spark_text")).vision(own("muse_spark_vision")),
     container("omniasr").text(any("llama")
         .when_absent(r#"{"num_attention_heads": 8, "max_position_embeddings": 8192, "num_hidden_layers": 12}"#)),
-    container("ovis2_5").text(any("qwen3")).vision(own("ovis2_5_vision")),
+    container("ovis2_5").text(any("qwen3")).original_text(any("qwen3").at("llm_config"))
+        .vision(own("ovis2_5_vision")),
     container("paddleocr_vl").text(own("paddleocr_vl_text").may_be_flat()).vision(own("paddleocr_vl_vision")),
     container("paligemma").text(any("gemma")
         .when_absent(r#"{"hidden_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 18}"#)),
@@ -179,10 +219,13 @@ pub static CONTAINERS: &[Container] = &[
     container("qwen3_5").text(own("qwen3_5_text")).vision(own("qwen3_5_vision")),
     container("qwen3_5_moe").text(own("qwen3_5_moe_text")).vision(own("qwen3_5_moe_vision")),
     container("qwen3_asr").text(any("qwen3")
-        .when_absent(r#"{"hidden_size": 2048, "num_attention_heads": 16, "max_position_embeddings": 65536, "num_hidden_layers": 28}"#)),
+        .when_absent(r#"{"hidden_size": 2048, "num_attention_heads": 16, "max_position_embeddings": 65536, "num_hidden_layers": 28}"#))
+        .original_text(own("qwen3_asr_thinker").at("thinker_config")),
+    container("qwen3_asr_thinker").text(own("qwen3_asr_text").required()),
     container("qwen3_omni_moe").text(own("qwen3_omni_moe_thinker").at("thinker_config"))
         .vision(own("qwen3_omni_moe_thinker").at("thinker_config")),
     container("qwen3_omni_moe_thinker").text(own("qwen3_omni_moe_text")).vision(own("qwen3_omni_moe_vision_encoder")),
+    container("qwen3_tts").text(own("qwen3_tts_talker").at("talker_config").required()),
     container("qwen3_vl").text(own("qwen3_vl_text")).vision(own("qwen3_vl_vision")),
     container("qwen3_vl_moe").text(own("qwen3_vl_moe_text")).vision(own("qwen3_vl_moe_vision")),
     container("qwen4").text(own("qwen4_text")).vision(own("qwen4_vision")),
@@ -198,6 +241,7 @@ pub static CONTAINERS: &[Container] = &[
     container("t5gemma2_encoder").text(own("t5gemma2_text")),
     container("ultravbert").text(any("ultrabert")),
     container("unlimited_ocr").text(own("unlimited_ocr_text")),
+    container("vibevoice vibevoice_asr").text(any("qwen2")).original_text(any("qwen2").at("decoder_config")),
     container("video_llama_3").text(any("qwen2")).vision(own("video_llama_3_vision")),
     container("voxtral").text(any("llama")
         .defaults(r#"{"hidden_size": 3072, "head_dim": 128, "max_position_embeddings": 131072, "num_hidden_layers": 30, "rope_theta": 1e8}"#)),

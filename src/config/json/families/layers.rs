@@ -39,6 +39,8 @@ pub enum Flat {
 pub enum OwnHead {
     /// Gemma 4's `global_head_dim`.
     Global,
+    /// MiMo's `swa_head_dim`.
+    Sliding,
     /// The `swa_` sizes of dots3.
     SlidingLatent,
 }

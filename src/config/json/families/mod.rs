@@ -1,32 +1,33 @@
-//! What each model type does that its `config.json` does not say, as transformers 5.27.1 has it.
+//! What each model type does that its file does not say, as transformers 5.27.1 or its own code
+//! has it.
 //!
 //! The tables hold only what differs from Llama. `row` explains each column, and
 //! `docs/models.md` how to add a model.
 
 mod containers;
+mod diffusion;
 mod layers;
 mod mrope;
+mod own_code;
 mod refused;
 mod row;
 mod setters;
 mod shared;
 mod text;
+mod untyped;
 mod vision;
+mod when;
 
-pub(super) use containers::{Container, Part};
+use candle_core::Result;
+
+use super::section::Section;
+
+pub(super) use containers::{Container, Part, TEXT_KEYS};
 pub(super) use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated};
-pub(super) use row::{Channels, Family, Head, Switch};
-
-/// For a file without a `model_type`: Llama, with the older spellings that are unambiguous.
-pub(super) static UNTYPED: Family = row::family("").generic().channels(None).keys(&[
-    ("rope_theta", "rotary_emb_base"),
-    ("partial_rotary_factor", "rotary_pct"),
-    ("hidden_size", "n_embd"),
-    ("num_attention_heads", "n_head"),
-]);
-
-/// For a config without a file, which has no layers and no length until it is given them.
-pub(super) static BUILT_IN_CODE: Family = row::family("").generic().layers(0).no_length();
+pub(super) use row::{Blocks, Channels, Family, Head, Switch, Then};
+pub(super) use shared::COMMON_CASES;
+pub(super) use untyped::{BUILT_IN_CODE, LLAMA};
+pub(super) use when::Subject;
 
 #[derive(Clone, Copy)]
 pub(super) enum Known {
@@ -40,8 +41,57 @@ pub(super) fn find(model_type: &str) -> Option<(&'static str, Known)> {
     all().find(|(name, _)| *name == model_type)
 }
 
+/// The row of a file format that is told by its keys.
+pub(super) fn of_signature(section: &Section) -> Result<Option<&'static str>> {
+    let mut subject = Subject {
+        section,
+        enclosing: &[],
+        switches: Vec::new(),
+    };
+    for &(signature, name) in untyped::SIGNATURES {
+        if signature.decide(&mut subject)?.is_some() {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}
+
+/// The model type that a class such as `GPTNeoXForCausalLM` is named after. In a config that has
+/// no towers, `Gemma3` stands for `gemma3_text`.
+pub(super) fn of_architecture(class: &str, has_towers: bool) -> Option<(&'static str, Known)> {
+    let end = ["For", "LMHead", "Model"]
+        .iter()
+        .find_map(|word| class.find(word));
+    let stem = &class[..end.unwrap_or(class.len())];
+    if let Some((_, name)) = untyped::ARCHITECTURES.iter().find(|(odd, _)| *odd == stem) {
+        return find(name);
+    }
+    let named = |suffix: &str| {
+        let letters = || {
+            stem.bytes()
+                .chain(suffix.bytes())
+                .filter(u8::is_ascii_alphanumeric)
+        };
+        let is_alike = |name: &str| {
+            let own = name.bytes().filter(u8::is_ascii_alphanumeric);
+            (own.map(|c| c.to_ascii_lowercase())).eq(letters().map(|c| c.to_ascii_lowercase()))
+        };
+        all().find(|(name, _)| is_alike(name))
+    };
+    named("text").filter(|_| !has_towers).or_else(|| named(""))
+}
+
 fn all() -> impl Iterator<Item = (&'static str, Known)> {
-    let families = text::TEXT.iter().chain(mrope::MROPE).chain(vision::VISION);
+    let families = [
+        text::TEXT,
+        mrope::MROPE,
+        vision::VISION,
+        own_code::OWN_CODE,
+        untyped::FORMATS,
+        diffusion::DIFFUSION,
+    ]
+    .into_iter()
+    .flatten();
     let families = families.map(|family| (family.names, Known::Family(family)));
     let containers = containers::CONTAINERS
         .iter()
@@ -70,9 +120,18 @@ mod tests {
     #[test]
     fn every_tower_of_a_container_has_a_row() {
         for container in containers::CONTAINERS {
-            for part in container.text.iter().chain(&container.vision) {
-                assert!(find(part.model_type).is_some(), "{}", part.model_type);
+            let parts = [container.text, container.original_text, container.vision];
+            for name in parts.into_iter().filter_map(|part| part?.model_type) {
+                assert!(find(name).is_some(), "{name}");
             }
+        }
+    }
+
+    #[test]
+    fn every_signature_has_a_row() {
+        let names = untyped::SIGNATURES.iter().map(|(_, name)| name);
+        for name in names.chain(untyped::ARCHITECTURES.iter().map(|(_, name)| name)) {
+            assert!(find(name).is_some(), "{name}");
         }
     }
 }

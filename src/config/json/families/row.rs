@@ -2,8 +2,9 @@
 
 use super::layers::{LayerType, Pattern, Rotated};
 use super::setters::setters;
+use super::when::When;
 use crate::config::stated::{Axes, Rules, Width};
-use crate::{AxialLayout, Direction, MropeLayout, Pairing, RotarySlice};
+use crate::{AxialLayout, Direction, MropeLayout, Pairing, RotarySlice, Tower};
 
 pub type Keys = &'static [(&'static str, &'static str)];
 
@@ -14,6 +15,8 @@ pub enum Head {
     Split,
     /// `hidden_size / num_attention_heads`, whatever `head_dim` says.
     AlwaysSplit,
+    /// `head_dim`, which has no default.
+    Stated,
     /// `head_dim`, else this.
     Fixed(usize),
     /// As `Fixed`, but a null `head_dim` asks for `Split`.
@@ -38,6 +41,38 @@ pub enum Channels {
     Counted(Option<usize>),
     /// By CLVP's `projection_dim`.
     FromProjection,
+}
+
+/// The channels of each position axis, where no key lists them.
+#[derive(Clone, Copy, Debug)]
+pub enum Blocks {
+    Listed(&'static [usize]),
+    OfHead(fn(usize) -> [usize; 3]),
+}
+
+/// A common key that the family states in other terms.
+#[derive(Clone, Copy, Debug)]
+pub struct Computed {
+    pub key: &'static str,
+    pub from: &'static str,
+    pub formula: fn(f64) -> f64,
+}
+
+pub type Change = fn(Family) -> Family;
+
+/// What follows from a condition on the config.
+#[derive(Clone, Copy, Debug)]
+pub enum Then {
+    /// Nothing: the key says what the row does anyway.
+    Accept,
+    Change(Change),
+    /// A change that transformers does not make.
+    Depart(Change),
+    /// These parameters, as JSON, are switched on.
+    Scale(&'static str),
+    /// A note, on what else a port has to do or on what the file cannot settle.
+    Remind(&'static str),
+    Refuse(&'static str),
 }
 
 /// The key that decides whether the model uses RoPE at all.
@@ -66,16 +101,23 @@ pub struct Family {
     pub mrope_section: [usize; 3],
     pub head: Head,
     pub channels: Channels,
+    pub blocks: Option<Blocks>,
     pub switch: Switch,
+    /// The flag that makes the pairs interleaved.
+    pub interleaved_if: &'static str,
+    /// Tried in order, before anything else is read.
+    pub cases: &'static [(When, Then)],
+    /// A layer type with another kind of attention, and how its row differs.
+    pub except: Option<(&'static str, Change)>,
 
-    pub hidden_size: usize,
-    pub heads: usize,
+    /// The default `hidden_size` and `num_attention_heads`.
+    pub sizes: Option<(usize, usize)>,
     pub layer_count: usize,
     pub max_len: Option<usize>,
     /// A flag that replaces the length with this one.
     pub long_context: Option<(&'static str, usize)>,
     pub trained_len: Option<usize>,
-    pub theta: f64,
+    pub theta: Option<f64>,
     pub partial: Option<f64>,
     /// The `rope_parameters` of a file that has none, as JSON.
     pub preset: &'static str,
@@ -95,11 +137,17 @@ pub struct Family {
     pub keys: Keys,
     /// The keys that we read and transformers does not.
     pub overlooked: &'static [&'static str],
-    pub yarn_means_longrope: bool,
+    pub computed: Option<Computed>,
+    /// Pairs of a rope type as the family names it, and as this crate does.
+    pub type_names: Keys,
     pub reads_rope_interleave: bool,
     pub reads_alpha: bool,
     /// Whether the row stands for no model in particular.
     pub is_generic: bool,
+    /// Whether transformers lacks the model, so that its own code is the reference.
+    pub has_own_code: bool,
+    /// Whether the file has this one rotation, whichever tower is asked for.
+    pub is_only_tower: bool,
     /// What else a port has to do.
     pub reminder: Option<&'static str>,
 }
@@ -118,14 +166,17 @@ pub const fn family(names: &'static str) -> Family {
         mrope_section: [0; 3],
         head: Head::Split,
         channels: Channels::Uncounted,
+        blocks: None,
         switch: Switch::None,
-        hidden_size: 4096,
-        heads: 32,
+        interleaved_if: "rope_traditional",
+        cases: &[],
+        except: None,
+        sizes: Some((4096, 32)),
         layer_count: 32,
         max_len: Some(2048),
         long_context: None,
         trained_len: None,
-        theta: 1e4,
+        theta: Some(1e4),
         partial: None,
         preset: "{}",
         pattern: Pattern::UNTYPED,
@@ -136,17 +187,31 @@ pub const fn family(names: &'static str) -> Family {
         scales_listed_layers: false,
         keys: &[],
         overlooked: &[],
-        yarn_means_longrope: false,
+        computed: None,
+        type_names: &[],
         reads_rope_interleave: false,
         reads_alpha: false,
         is_generic: false,
+        has_own_code: false,
+        is_only_tower: false,
         reminder: None,
+    }
+}
+
+/// A row for a model that transformers lacks. It rotates as Llama does, but has no defaults.
+pub const fn own_code(names: &'static str) -> Family {
+    Family {
+        has_own_code: true,
+        sizes: None,
+        ..family(names).layers(0).no_length().no_theta()
     }
 }
 
 impl Family {
     setters! {
         interleaved() { pairing: Pairing::Interleaved }
+        half_split() { pairing: Pairing::HalfSplit, reads_rope_interleave: false }
+        interleaved_if(key: &'static str) { interleaved_if: key }
         pairing(pairing: Pairing) { pairing: pairing }
         clockwise() { direction: Direction::Clockwise }
         trailing() { slice: RotarySlice::Trailing }
@@ -157,18 +222,24 @@ impl Family {
             head: Head::Latent(rope_dim), rules.width: Width::Whole, rules.scales_softmax: true,
             rules.unscaled_is_whole_upstream: false
         }
+        plain_head() { head: Head::Split, rules.width: Width::Fraction, rules.scales_softmax: false }
         plain_softmax() { rules.scales_softmax: false }
         channels(default: Option<usize>) { channels: Channels::Counted(default) }
         channels_from_projection() { channels: Channels::FromProjection }
+        channels_first() { rules.width: Width::Channels }
+        blocks(blocks: Blocks) { blocks: Some(blocks) }
+        cases(cases: &'static [(When, Then)]) { cases: cases }
+        except(layer_type: &'static str, change: Change) { except: Some((layer_type, change)) }
         switch(switch: Switch) { switch: switch }
 
-        sizes(hidden_size: usize, heads: usize) { hidden_size: hidden_size, heads: heads }
+        sizes(hidden_size: usize, heads: usize) { sizes: Some((hidden_size, heads)) }
         layers(count: usize) { layer_count: count }
         length(max_len: usize) { max_len: Some(max_len) }
         no_length() { max_len: None }
         long_context(key: &'static str, max_len: usize) { long_context: Some((key, max_len)) }
         trained_length(length: usize) { trained_len: Some(length) }
-        theta(theta: f64) { theta: theta }
+        theta(theta: f64) { theta: Some(theta) }
+        no_theta() { theta: None }
         partial(fraction: f64) { partial: Some(fraction), rules.unscaled_is_whole_upstream: false }
         preset(json: &'static str) { preset: json }
 
@@ -182,7 +253,12 @@ impl Family {
         keys(keys: Keys) { keys: keys }
         overlooked(keys: &'static [&'static str]) { overlooked: keys }
         only_types(types: &'static [&'static str]) { rules.only_types: Some(types) }
-        yarn_means_longrope() { yarn_means_longrope: true }
+        computed(key: &'static str, from: &'static str, formula: fn(f64) -> f64) {
+            computed: Some(Computed { key, from, formula })
+        }
+        type_names(names: Keys) { type_names: names }
+        dynamic_starts_at_trained_len() { rules.dynamic_starts_at_trained_len: true }
+        only_tower() { is_only_tower: true }
         reads_rope_interleave() { reads_rope_interleave: true }
         reads_alpha() { reads_alpha: true }
         reads_mscales() { rules.needs_mscales: true }
@@ -192,6 +268,27 @@ impl Family {
             rules.unscaled_is_whole_upstream: false
         }
         reminder(text: &'static str) { reminder: Some(text) }
+    }
+
+    pub fn tower(&self) -> Tower {
+        match self.rules.axes {
+            Axes::One | Axes::Mrope(_) => Tower::Text,
+            Axes::Axial(_) => Tower::Vision,
+        }
+    }
+
+    /// The row as it is for the layers of one type.
+    pub fn for_layer_type(self, name: Option<&str>) -> Self {
+        match self.except {
+            Some((odd, change)) if name == Some(odd) => change(self),
+            _ => self,
+        }
+    }
+
+    /// Whether the family has keys of its own inside the object of this name.
+    pub fn reads_inside(&self, name: &str) -> bool {
+        let mut paths = self.keys.iter().filter_map(|(_, own)| own.split_once('.'));
+        paths.any(|(outer, _)| outer == name)
     }
 
     pub fn own_keys(&self, key: &str) -> impl Iterator<Item = &'static str> {
@@ -228,6 +325,7 @@ impl Family {
     pub fn overlooks_parameter(&self, key: &str) -> bool {
         !self.is_generic
             && match key {
+                _ if self.has_own_code => self.overlooks("rope_parameters"),
                 "alpha" => !self.reads_alpha,
                 "short_mscale" | "long_mscale" => !self.rules.needs_mscales,
                 "long_factor" => self.rules.needs_mscales,

@@ -1,7 +1,8 @@
 //! Values that several rows share, or that are too long for one.
 
 use super::layers::*;
-use super::row::Keys;
+use super::row::{Keys, Then};
+use super::when::When;
 
 pub const WINDOW_PATTERN: &str = "sliding_window_pattern";
 
@@ -27,6 +28,34 @@ pub const NEOX_KEYS: Keys = &[
 pub const COMMON_KEYS: &[&str] = &["rope_theta", "partial_rotary_factor"];
 /// For models that predate `rope_parameters`, and have 10000 in their code.
 pub const FIXED_BASE: &[&str] = &["rope_theta", "partial_rotary_factor", "rope_parameters"];
+
+/// The cases that are tried on every model, after its own.
+pub const COMMON_CASES: &[(When, Then)] = &[(
+    When::Any(&[
+        When::IsNot("rope_scaling.attn_factor", "1"),
+        When::IsNot("rope_parameters.attn_factor", "1"),
+    ]),
+    Then::Remind(
+        "transformers ignores attn_factor, and so does this rotation; vLLM multiplies YaRN's attention \
+         factor by it: for that, give the product to RopeParameters::with_attention_factor",
+    ),
+)];
+
+pub const YARN_IS_LONGROPE: Keys = &[("yarn", "longrope")];
+pub const NOMIC_KEYS: Keys = &[
+    ("hidden_size", "n_embd"),
+    ("num_attention_heads", "n_head"),
+    ("num_hidden_layers", "n_layer"),
+    ("rope_theta", "rotary_emb_base"),
+    ("partial_rotary_factor", "rotary_emb_fraction"),
+    ("factor", "rotary_scaling_factor"),
+    ("original_max_position_embeddings", "max_trained_positions"),
+    // Where a file has both lengths, transformers reads the first.
+    ("max_position_embeddings", "max_position_embeddings"),
+    ("max_position_embeddings", "n_positions"),
+];
+pub const NOMIC_OVERLOOKED: &[&str] =
+    &["n_embd", "n_head", "rotary_emb_base", "rotary_emb_fraction"];
 
 pub const HALF: &str = r#"{"partial_rotary_factor": 0.5}"#;
 pub const APERTUS: &str = r#"{"rope_type": "llama3", "rope_theta": 1.2e7, "factor": 8,
@@ -100,6 +129,20 @@ pub const LFM3_PATTERN: Pattern = pattern(4, |place| match (place.index, place.p
     (1.., 0) => SLIDING,
     _ => CONV,
 });
+
+pub const MIMO_V2: &[LayerType] = &[
+    layer(FULL, 5e6)
+        .takes_flat()
+        .theta_key("rope_theta")
+        .theta_overlooked(),
+    layer(SLIDING, 1e4)
+        .theta_key("swa_rope_theta")
+        .theta_overlooked()
+        .own_head(OwnHead::Sliding)
+        .flat(Flat::KeepsTheta("{}")),
+];
+pub const MIMO_V2_PATTERN: Pattern =
+    Pattern::UNTYPED.older_list("hybrid_layer_pattern", [FULL, SLIDING]);
 
 pub const MODERNBERT: &[LayerType] = &[
     layer(FULL, 1.6e5)

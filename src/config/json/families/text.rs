@@ -4,9 +4,12 @@ use super::layers::Rotated::{
     ByLayerTheta, ByNoRopeLayers, Sliding, SlidingIfWindowed, SlidingOrDense,
 };
 use super::layers::*;
+use super::own_code::ling_2_5;
 use super::row::Head::{AlwaysSplit, Doubled, Fixed, FixedUnlessNull};
+use super::row::Then::{Accept, Depart, Refuse, Remind, Scale};
 use super::row::{Family, Switch, family};
 use super::shared::*;
+use super::when::When::{All, Always, Any, Architecture, Has, Is, Off};
 
 #[rustfmt::skip]
 pub static TEXT: &[Family] = &[
@@ -14,11 +17,12 @@ pub static TEXT: &[Family] = &[
         .pattern(sliding_then_full(4).key("global_attn_every_n_layers")).rotated(Sliding),
     family("apertus apertus1p5_text").length(65536).theta(1.2e7).preset(APERTUS),
     family("arcee").sizes(2560, 32).length(4096),
-    family("aria_text granite granite4_vision_text granitemoe granitemoeshared hyperclovax llama olmo olmo2"),
+    family("aria_text granite granite4_vision_text granitemoe granitemoeshared hyperclovax olmo olmo2"),
     family("axk1").interleaved().latent(64).layers(61).length(32768).reads_rope_interleave(),
     family("axk2").interleaved().latent(32).layers(48).length(131_072),
     family("bailing_hybrid").interleaved().latent(64).layers(42).length(262_144).theta(6e6)
-        .pattern(linear_then_full(6).key("layer_group_size")).keys(&[("max_position_embeddings", "model_max_length")]),
+        .pattern(linear_then_full(6).key("layer_group_size")).keys(&[("max_position_embeddings", "model_max_length")])
+        .cases(&[(Architecture("bailingmoev2_5"), Depart(ling_2_5))]),
     family("bamba").length(262_144).partial(0.5).overlooked(&["partial_rotary_factor"]),
     family("beam").head(Fixed(128)).layers(52).length(8192).pattern(sliding_then_full_and_last(6))
         .layer_types(&[layer(SLIDING, 1e4).takes_flat(), UNROTATED_FULL]),
@@ -45,10 +49,16 @@ pub static TEXT: &[Family] = &[
     family("cwm").head(Fixed(128)).layers(64).length(131_072).theta(1e6).preset(CWM),
     family("dbrx").head(AlwaysSplit).sizes(2048, 16).layers(24).keys(DBRX_KEYS).overlooked(&["attn_config.rope_theta"]),
     family("deepseek_ocr2_text idefics").head(AlwaysSplit),
-    family("deepseek_v2").interleaved().latent(64),
+    family("deepseek_v2").interleaved().latent(64)
+        .cases(&[
+            (Off("use_mla"), Depart(|row| row.half_split().plain_head())),
+            (All(&[Is("qk_rope_head_dim", "0"), Off("use_mla")]), Accept),
+        ]),
     family("deepseek_v3 kimi_k2").interleaved().latent(64).layers(61).length(4096).reads_rope_interleave(),
-    family("deepseek_v32").interleaved().latent(64).layers(61).length(163_840),
-    family("deepseek_v4").interleaved().head(Fixed(512)).layers(43).length(1_048_576).trailing().channels(None)
+    family("deepseek_v32").interleaved().latent(64).layers(61).length(163_840)
+        .reminder("this model's indexer has a second rotation: the same angles, half-split, on the first 64 of its 128 \
+            channels; make it with RopeConfig::with_pairing, and pass it that slice"),
+    family("deepseek_v4 deepseek_ref").interleaved().head(Fixed(512)).layers(43).length(1_048_576).trailing().channels(None)
         .keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(1.0).pattern(DEEPSEEK_V4_PATTERN)
         .layer_types(DEEPSEEK_V4)
         .reminder("this model also rotates the output of attention back by the position of the query"),
@@ -143,23 +153,28 @@ pub static TEXT: &[Family] = &[
         .layer_types(&[layer(SLIDING, 1e6).takes_flat()]),
     family("liquid_codec_encoder").head(Fixed(64)).layers(8).length(131_072)
         .pattern(pattern(2, |place| between_convolutions(place, FULL))).layer_types(&[layer(FULL, 1e6).takes_flat()]),
+    family("llama").cases(&[(Any(&[Architecture("eagle"), Has("draft_vocab_size")]), Remind("an EAGLE drafter may pair \
+        channels as its target model does, and not as Llama: if so, use RopeConfig::with_pairing"))]),
     family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers),
-    family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7),
+    family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7)
+        .computed("num_hidden_layers", "num_layers", |pairs| 2.0 * pairs),
     family("mellum").head(Fixed(128)).layers(28).length(131_072).pattern(ALL_FULL)
         .layer_types(&[layer(FULL, 5e5), layer(SLIDING, 1e4)]),
     family("mimi mimi_decoder mimi_encoder").sizes(512, 8).layers(8).length(8000),
     family("mimo_v2_flash").head(Fixed(192)).layers(48).length(131_072).partial(0.334)
-        .pattern(pattern(6, |place| full_if(place.index == 0 || place.ends_period())))
-        .layer_types(&[layer(FULL, 5e6), layer(SLIDING, 1e4)]),
+        .pattern(pattern(6, |place| full_if(place.index == 0 || place.ends_period()))
+            .older_list("hybrid_layer_pattern", [FULL, SLIDING])).layer_types(MIMO_V2),
     family("minicpm3").latent(32).layers(62).length(32768),
     family("minicpm5_moe").head(FixedUnlessNull(128)).sizes(2048, 32).layers(28).length(524_288).theta(5e6),
     family("minimax").length(131_072).theta(1e6).pattern(pattern(2, |place| [FULL, LINEAR][place.phase()])),
     family("minimax_m2").head(Fixed(128)).layers(62).length(196_608).theta(5e6).partial(1.0).channels(None),
-    family("minimax_m3_vl_text").head(Fixed(128)).layers(60).length(524_288).theta(5e6).partial(1.0),
+    family("minimax_m3_vl_text minimax_m3").head(Fixed(128)).layers(60).length(524_288).theta(5e6).partial(1.0),
     family("ministral mistral voxtral_realtime_text").length(131_072),
     family("ministral3").head(Fixed(128)).layers(34).length(262_144).preset(MINISTRAL3)
         .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
     family("mistral4").interleaved().latent(64).layers(36).length(1_048_576).preset(MISTRAL4).reads_rope_interleave()
+        .cases(&[(Always, Remind("softmax_scale_factor is that of transformers and mlx-lm; SGLang has 1 for this model: \
+            for that, override mscale_all_dim with null and attention_factor with 1"))])
         .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
     family("mistral_large4_text").interleaved().latent(64).layers(72).length(1_048_576).preset(MISTRAL_LARGE4)
         .rotated(ByNoRopeLayers)
@@ -167,7 +182,8 @@ pub static TEXT: &[Family] = &[
     family("mixtral").length(131_072).theta(1e6),
     family("mllama_text_model").head(AlwaysSplit).layers(40).length(131_072).theta(5e5),
     family("modernbert modernbert-decoder").head(AlwaysSplit).sizes(768, 12).layers(22).length(8192)
-        .pattern(full_then_sliding(3).key("global_attn_every_n_layers")).layer_types(MODERNBERT).fills_entries(),
+        .pattern(full_then_sliding(3).key("global_attn_every_n_layers")).layer_types(MODERNBERT).fills_entries()
+        .cases(&[(Is("position_embedding_type", "absolute"), Accept)]),
     family("molmo2_text").head(Fixed(128)).layers(36).length(36864).scales_listed_layers(),
     family("molmo3_text").head(Fixed(128)).layers(36).length(16384).theta(5e6),
     family("moonshine").interleaved().sizes(288, 8).layers(6).length(512).partial(0.9)
@@ -185,7 +201,12 @@ pub static TEXT: &[Family] = &[
     family("nemotron3_5_transcribe_asr_audio").sizes(1280, 10).length(5000).partial(1.0).preset(HALF),
     family("nemotron3_5_transcribe_word_timestamp").sizes(1280, 16).layers(2).length(5000).partial(1.0).preset(HALF),
     family("nemotron3_diarization_audio").sizes(512, 8).layers(31).length(5000).partial(1.0),
-    family("nomic_bert").sizes(768, 12).layers(12).theta(1e3),
+    family("nomic_bert").sizes(768, 12).layers(12).theta(1e3).keys(NOMIC_KEYS).overlooked(NOMIC_OVERLOOKED)
+        .interleaved_if("rotary_emb_interleaved").dynamic_starts_at_trained_len()
+        .cases(&[
+            (Has("rotary_emb_scale_base"), Refuse("that is xPos, which scales q and k by their positions")),
+            (Has("rotary_scaling_factor"), Scale(r#"{"rope_type": "dynamic", "original_max_position_embeddings": 2048}"#)),
+        ]),
     family("olmo3").pattern(sliding_then_full(4)).layer_types(OLMO3).fills_entries(),
     family("olmo_hybrid").sizes(3840, 30).length(65536)
         .pattern(pattern(4, |place| if place.ends_period() || (place.count < 4 && place.is_last()) { FULL } else { LINEAR }))
@@ -198,9 +219,9 @@ pub static TEXT: &[Family] = &[
         .length(10000).theta(2e4),
     family("persimmon").head(AlwaysSplit).sizes(4096, 64).layers(36).length(16384).partial(0.5),
     family("phi").sizes(2048, 32).layers(24).partial(0.5),
-    family("phi3").sizes(3072, 32).length(4096).partial(1.0).trained_length(4096).yarn_means_longrope()
+    family("phi3").sizes(3072, 32).length(4096).partial(1.0).trained_length(4096).type_names(YARN_IS_LONGROPE)
         .only_types(&["default", "longrope"]),
-    family("phi4_multimodal").sizes(3072, 32).length(131_072).partial(1.0).trained_length(4096).yarn_means_longrope()
+    family("phi4_multimodal").sizes(3072, 32).length(131_072).partial(1.0).trained_length(4096).type_names(YARN_IS_LONGROPE)
         .only_types(&["default", "longrope"]),
     family("phimoe").length(131_072).theta(1e6).reads_mscales(),
     family("pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder")
@@ -234,6 +255,7 @@ pub static TEXT: &[Family] = &[
     family("youtu").interleaved().latent(64).length(131_072).reads_rope_interleave(),
     family("zamba2").head(Doubled).sizes(2560, 32).layers(54).length(4096)
         .switch(Switch::Flag { key: "use_mem_rope", on: true, default: false }).long_context("use_long_context", 16384)
+        .cases(&[(Has("kv_channels"), Accept)])
         .keys(&[("head_dim", "attention_head_dim"), ("layer_types", "layers_block_type")]),
     family("zaya").head(Fixed(128)).layers(40).length(131_072).partial(1.0).pattern(pattern(1, |_| "hybrid"))
         .layer_types(&[layer("hybrid", 5e6).preset(HALF), layer("hybrid_sliding", 1e4).preset(HALF)]),

@@ -1,0 +1,38 @@
+//! Diffusion transformers, by `_class_name`, as diffusers 0.43.0 has them.
+
+use super::row::Head::{AlwaysSplit, Fixed};
+use super::row::{Blocks, Family, Keys, own_code};
+use crate::AxialLayout::{ColumnsFirst, RowsFirst};
+
+const FLUX_KEYS: Keys = &[
+    ("head_dim", "attention_head_dim"),
+    ("axes_dims", "axes_dims_rope"),
+];
+const FIXED_BASE: &[&str] = &["rope_theta", "rope_parameters"];
+/// Rows and columns get equal blocks of whole pairs, and time the rest.
+const WAN: Blocks = Blocks::OfHead(|head| [head - head / 6 * 4, head / 6 * 2, head / 6 * 2]);
+
+const fn diffusion(names: &'static str) -> Family {
+    let row = own_code(names).axial(RowsFirst).interleaved().only_tower();
+    row.head(Fixed(128)).theta(1e4)
+}
+
+#[rustfmt::skip]
+pub static DIFFUSION: &[Family] = &[
+    diffusion("ChromaTransformer2DModel FluxControlNetModel FluxTransformer2DModel QwenImageControlNetModel \
+        QwenImageTransformer2DModel").blocks(Blocks::Listed(&[16, 56, 56])).keys(FLUX_KEYS).overlooked(FIXED_BASE),
+    diffusion("Flux2Transformer2DModel").blocks(Blocks::Listed(&[32, 32, 32, 32])).theta(2e3).keys(FLUX_KEYS),
+    diffusion("HunyuanDiT2DModel").axial(ColumnsFirst).head(Fixed(88)).keys(&[("head_dim", "attention_head_dim")])
+        .overlooked(FIXED_BASE).reminder("ids are fractions of a square of 32, in which the grid is fitted and centred"),
+    diffusion("HunyuanVideoTransformer3DModel").blocks(Blocks::Listed(&[16, 56, 56])).theta(256.0)
+        .keys(&[("head_dim", "attention_head_dim"), ("axes_dims", "rope_axes_dim")]),
+    diffusion("Krea2Transformer2DModel").blocks(Blocks::Listed(&[32, 48, 48])).theta(1e3).keys(FLUX_KEYS),
+    diffusion("Lumina2Transformer2DModel").head(AlwaysSplit).sizes(2304, 24).blocks(Blocks::Listed(&[32, 32, 32]))
+        .keys(&[("axes_dims", "axes_dim_rope")]).overlooked(FIXED_BASE),
+    diffusion("WanModel").head(AlwaysSplit).blocks(WAN).overlooked(FIXED_BASE)
+        .keys(&[("hidden_size", "dim"), ("num_attention_heads", "num_heads")]),
+    diffusion("WanTransformer3DModel WanVACETransformer3DModel").blocks(WAN).overlooked(FIXED_BASE)
+        .keys(&[("head_dim", "attention_head_dim"), ("max_position_embeddings", "rope_max_seq_len")]),
+    diffusion("ZImageTransformer2DModel").head(AlwaysSplit).sizes(3840, 30).blocks(Blocks::Listed(&[32, 48, 48]))
+        .theta(256.0).keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("axes_dims", "axes_dims")]),
+];

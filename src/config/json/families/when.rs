@@ -1,0 +1,93 @@
+//! Conditions on a config, by which a row tells apart the models that share a name.
+
+use candle_core::Result;
+use serde_json::Value;
+
+use crate::config::field::Field;
+use crate::config::json::section::Section;
+use crate::config::report::Origin;
+
+/// Keys are dotted paths, and a null counts as absent.
+#[derive(Clone, Copy, Debug)]
+pub enum When {
+    Always,
+    Has(&'static str),
+    Lacks(&'static str),
+    /// The key is true. Any value but true or false is an error.
+    On(&'static str),
+    /// The key is false.
+    Off(&'static str),
+    /// The key holds this string or number.
+    Is(&'static str, &'static str),
+    /// The key holds something else.
+    IsNot(&'static str, &'static str),
+    /// The first key holds more than the second, given a default for each.
+    Exceeds([(&'static str, usize); 2]),
+    /// One of the `architectures`, here or in an enclosing config, contains this in any case.
+    Architecture(&'static str),
+    All(&'static [When]),
+    Any(&'static [When]),
+}
+
+/// What a condition is tested on.
+pub struct Subject<'a, 's> {
+    pub section: &'s Section<'a>,
+    pub enclosing: &'s [Section<'a>],
+    /// The switches that have been looked at, which have had their effect whichever way they are.
+    pub switches: Vec<Field<'a>>,
+}
+
+impl When {
+    /// If the condition holds, the value that it turns on. That of `All` is its first one's.
+    pub fn decide<'a>(self, subject: &mut Subject<'a, '_>) -> Result<Option<Field<'a>>> {
+        let section = subject.section;
+        let unstated = |key| Field::new(Origin::Default, section.path_of(key), Value::Null);
+        Ok(match self {
+            Self::Always => Some(unstated("model_type")),
+            Self::Has(key) => section.at(key),
+            Self::Lacks(key) => section.at(key).is_none().then(|| unstated(key)),
+            Self::On(key) | Self::Off(key) => {
+                let Some(switch) = section.at(key) else {
+                    return Ok(None);
+                };
+                subject.switches.push(switch.clone());
+                (switch.boolean()? == matches!(self, Self::On(_))).then_some(switch)
+            }
+            Self::Is(key, value) => section.at(key).filter(|field| reads(field, value)),
+            Self::IsNot(key, value) => section.at(key).filter(|field| !reads(field, value)),
+            Self::Exceeds(sides) => {
+                let [larger, smaller] = sides.map(|(key, default)| {
+                    section.at(key).map_or(Ok(default), |field| field.count())
+                });
+                (larger? > smaller?).then(|| unstated("model_type"))
+            }
+            Self::Architecture(part) => {
+                let mut sections = subject.enclosing.iter().chain([section]);
+                let has_part = |name: &str| name.to_ascii_lowercase().contains(part);
+                let found = sections.find(|section| section.architectures().any(has_part));
+                found.and_then(|section| section.get("architectures"))
+            }
+            Self::All(conditions) => {
+                let mut first = None;
+                for condition in conditions {
+                    let Some(field) = condition.decide(subject)? else {
+                        return Ok(None);
+                    };
+                    first.get_or_insert(field);
+                }
+                first
+            }
+            Self::Any(conditions) => {
+                let mut decided = conditions.iter().map(|when| when.decide(subject));
+                decided.find_map(Result::transpose).transpose()?
+            }
+        })
+    }
+}
+
+fn reads(field: &Field, value: &str) -> bool {
+    match value.parse::<f64>() {
+        Ok(number) => field.holds(&number.into()),
+        Err(_) => *field.value == value,
+    }
+}

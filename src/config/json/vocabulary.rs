@@ -1,0 +1,211 @@
+//! What a key is about, going by its name alone, in a file of any model.
+
+use std::borrow::Cow;
+
+use candle_core::{Result, bail};
+use serde_json::Value;
+
+use super::section::Section;
+use crate::config::convention::Tower;
+use crate::config::field::Field;
+use crate::config::limits::MAX_UNREAD;
+use crate::config::value::{Object, printable};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Topic {
+    /// Something about RoPE, but none of those below.
+    Rope,
+    Theta,
+    RopeType,
+    Fraction,
+    RotaryDim,
+    TrainedLength,
+    Interleaved,
+    HalfSplit,
+    UsesRope,
+    UsesMrope,
+    UsesAlibi,
+    EmbeddingType,
+    HeadDim,
+    HiddenSize,
+    HeadCount,
+    LayerCount,
+    LayerPattern,
+}
+
+#[rustfmt::skip]
+static SPELLINGS: &[(Topic, &str)] = &[
+    (Topic::Rope, "global_head_dim swa_head_dim axes_dims axes_dim max_period"),
+    (Topic::Theta, "rope_theta theta rotary_emb_base rotary_base rope_base rope_freq_base rope_embedding_base \
+        rope_freq_constant"),
+    (Topic::RopeType, "rope_type"),
+    (Topic::Fraction, "partial_rotary_factor rotary_pct rope_pct rotary_emb_fraction rotary_percent rotary_percentage"),
+    (Topic::RotaryDim, "rotary_dim rope_dim rope_head_dim qk_rope_head_dim"),
+    (Topic::TrainedLength, "original_max_position_embeddings"),
+    (Topic::Interleaved, "rope_interleave rope_interleaved rope_traditional rotary_interleaved rotary_emb_interleaved"),
+    (Topic::HalfSplit, "is_neox_style rope_is_neox_style use_neox_rotary_style"),
+    (Topic::UsesRope, "rope rotary use_rope use_rotary_pos_emb use_rotary_embedding use_rotary_embeddings"),
+    (Topic::UsesMrope, "use_mrope"),
+    (Topic::UsesAlibi, "alibi use_alibi"),
+    (Topic::EmbeddingType, "position_embedding_type"),
+    (Topic::HeadDim, "head_dim kv_channels attention_head_dim attention_head_size head_size d_head d_kv dim_head"),
+    (Topic::HiddenSize, "hidden_size n_embd n_embed d_model dim model_dim embed_dim"),
+    (Topic::HeadCount, "num_attention_heads n_head n_heads num_heads attention_heads"),
+    (Topic::LayerCount, "num_hidden_layers n_layer n_layers num_layers"),
+    (Topic::LayerPattern, "layer_types hybrid_layer_pattern attn_type_list nope_layer_interval"),
+];
+
+const ROPE_WORDS: &str = "rope mrope xdrope rotary ntk yarn theta";
+
+/// Words in the name of an object that say which part of a model it configures. `None` stands
+/// for a part that is neither tower. The first row that fits counts.
+#[rustfmt::skip]
+static PARTS: &[(Option<Tower>, &str)] = &[
+    (None, "projector connector adapter adaptor aligner perceiver resampler qformer tokenizer"),
+    (Some(Tower::Text), "text llm language"),
+    (Some(Tower::Vision), "vision visual vit image img video sam backbone"),
+    (None, "audio speech acoustic semantic whisper codec dac talker token2wav code2wav predictor depth vq vae \
+        encoder head mask detr grounding patch ffn mlp moe linear mamba ssm sparse index indexer quantization \
+        label2id id2label"),
+    (Some(Tower::Text), "decoder"),
+];
+
+/// The keys of a Llama's config that say nothing of its rotation.
+const OTHER_LLAMA_KEYS: &str = "_name_or_path architectures attention_bias attention_dropout \
+    bos_token_id dtype eos_token_id hidden_act initializer_range intermediate_size \
+    max_position_embeddings mlp_bias model_type num_key_value_heads pad_token_id pretraining_tp \
+    rms_norm_eps tie_word_embeddings torch_dtype transformers_version use_cache vocab_size";
+
+impl Topic {
+    pub fn of(key: &str) -> Option<Self> {
+        let spelt = SPELLINGS.iter().find(|(_, names)| lists(names, key));
+        let topic = spelt.map(|(topic, _)| *topic);
+        topic.or_else(|| has_word(key, ROPE_WORDS).then_some(Self::Rope))
+    }
+
+    pub fn is_size(self) -> bool {
+        matches!(self, Self::HeadDim | Self::HiddenSize | Self::HeadCount)
+    }
+
+    pub fn is_about_layers(self) -> bool {
+        matches!(self, Self::LayerCount | Self::LayerPattern)
+    }
+}
+
+/// The keys of a section that have a topic.
+pub fn topics<'a>(section: &Section<'a>) -> impl Iterator<Item = (&'a str, Topic)> + use<'a> {
+    let stated = section.object.iter().filter(|(_, value)| !value.is_null());
+    stated.filter_map(|(key, _)| Some((key.as_str(), Topic::of(key)?)))
+}
+
+/// Whether a key or a dotted path has a word in it that stands for RoPE.
+pub fn is_about_rope(path: &str) -> bool {
+    has_word(path, ROPE_WORDS)
+}
+
+/// Whether a key is one that a Llama has, or one whose topic is known.
+pub fn is_familiar(key: &str) -> bool {
+    lists(OTHER_LLAMA_KEYS, key) || Topic::of(key).is_some()
+}
+
+fn lists(names: &str, name: &str) -> bool {
+    names.split_ascii_whitespace().any(|listed| listed == name)
+}
+
+fn has_word(name: &str, words: &str) -> bool {
+    let mut own_words = name.split(['_', '.', '-', ' ']);
+    own_words.any(|own| (words.split_ascii_whitespace()).any(|word| word.eq_ignore_ascii_case(own)))
+}
+
+fn is_another_part(key: &str, tower: Tower) -> bool {
+    let part = PARTS.iter().find(|(_, words)| has_word(key, words));
+    part.is_some_and(|(part, _)| *part != Some(tower))
+}
+
+/// The keys with a topic in the objects below a section, at any depth.
+///
+/// It leaves out the objects in `skipped`, those that configure another part of the model than
+/// this tower, and those with a topic of their own, which count as one value.
+pub fn nested_keys<'a>(
+    section: &Section<'a>,
+    tower: Tower,
+    skipped: &[&Object],
+) -> Result<Vec<(Topic, Field<'a>)>> {
+    let mut walk = Walk {
+        section,
+        tower,
+        skipped,
+        path: section.path.clone(),
+        found: Vec::new(),
+    };
+    walk.object(section.object, false)?;
+    Ok(walk.found)
+}
+
+struct Walk<'a, 's> {
+    section: &'s Section<'a>,
+    tower: Tower,
+    skipped: &'s [&'s Object],
+    path: String,
+    found: Vec<(Topic, Field<'a>)>,
+}
+
+impl<'a> Walk<'a, '_> {
+    fn object(&mut self, object: &'a Object, is_nested: bool) -> Result<()> {
+        let outer = self.path.len();
+        for (key, value) in object.iter().filter(|(_, value)| !value.is_null()) {
+            self.path += if outer == 0 { "" } else { "." };
+            self.path += &printable(key);
+            match Topic::of(key) {
+                Some(topic) if is_nested => self.report(topic, value)?,
+                None if holds_objects(value) && !is_another_part(key, self.tower) => {
+                    self.value(value)?
+                }
+                _ => {}
+            }
+            self.path.truncate(outer);
+        }
+        Ok(())
+    }
+
+    fn value(&mut self, value: &'a Value) -> Result<()> {
+        let is_skipped = |object| self.skipped.iter().any(|&skip| std::ptr::eq(skip, object));
+        match value {
+            Value::Object(object) if !is_skipped(object) => self.object(object, true)?,
+            Value::Array(items) => {
+                let outer = self.path.len();
+                for (index, item) in items.iter().enumerate().filter(|(_, x)| holds_objects(x)) {
+                    self.path += &format!("[{index}]");
+                    self.value(item)?;
+                    self.path.truncate(outer);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, topic: Topic, value: &'a Value) -> Result<()> {
+        let path = self.path.clone();
+        if self.found.len() == MAX_UNREAD {
+            bail!(
+                "a config may have at most {MAX_UNREAD} rope and size keys in objects that its \
+                 model does not read, got more at {path}"
+            )
+        }
+        let (value, origin) = (Cow::Borrowed(value), self.section.origin);
+        self.found.push((
+            topic,
+            Field {
+                value,
+                path,
+                origin,
+            },
+        ));
+        Ok(())
+    }
+}
+
+fn holds_objects(value: &Value) -> bool {
+    value.is_object() || value.is_array()
+}
