@@ -7,6 +7,7 @@ mod autograd;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod error;
 mod job;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;
@@ -21,12 +22,12 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 pub(crate) use job::{Channels, Job, Norm, Turn, Window, table_dtype};
 use plan::{Plan, buffer};
 pub(crate) use plan::{check_positions, protect_cache, token_count};
-use storage::{Access, BUFFERS, Buffers};
+use storage::Buffers;
 use table::TablePlan;
 pub(crate) use table::{Angles, Ids};
 
@@ -52,45 +53,55 @@ fn rotate_with<const N: usize>(
     turn: &Turn,
     table: &Tensor,
     jobs: [Job; N],
-    back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
+    back_end: impl Fn(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<[Tensor; N]> {
-    let plan = Plan::new(turn, table, &jobs)?;
-
     let mut new = [const { None }; N];
-    let mut accesses = [const { Access::Unused }; BUFFERS];
-    accesses[buffer::TABLE] = Access::Read(table);
-    for (i, (job, new)) in jobs.iter().zip(&mut new).enumerate() {
-        let src = job.src;
-        accesses[buffer::SRC[i]] = Access::Read(src);
-        accesses[buffer::DST[i]] = match job.dst {
-            Some(dst) => Access::Write(dst),
-            None => {
-                // SAFETY: it becomes a tensor only after the back end has written every element.
-                let storage = unsafe { storage::allocate(src.dims(), src.dtype(), src.device())? };
-                Access::New(new.insert(storage))
-            }
-        };
-        if let Some(norm) = job.norm {
-            accesses[buffer::WEIGHT[i]] = Access::Read(&norm.weight);
-        }
-        if let Some(slots) = job.slots {
-            accesses[buffer::SLOTS[i]] = Access::Read(slots);
-        }
-    }
-    let mut buffers = Buffers::lock(accesses)?;
-    if !plan.is_empty() {
-        plan.check_overlap(&jobs, &buffers)?;
-        back_end(&plan, &mut buffers)?;
-    }
-    drop(buffers);
-
+    check_and_run(turn, table, &jobs, &mut new, &back_end)?;
     let mut outputs = std::array::from_fn(|i| jobs[i].dst.unwrap_or(jobs[i].src).clone());
-    for (i, new) in new.iter_mut().enumerate() {
+    for ((output, job), new) in outputs.iter_mut().zip(&jobs).zip(&mut new) {
         if let Some(storage) = new.take() {
-            outputs[i] = autograd::output(&jobs[i], storage, turn, table)?;
+            *output = autograd::output(job, storage, turn, table)?;
         }
     }
     Ok(outputs)
+}
+
+/// Leaves in `new` the storage of each job that has no destination.
+fn check_and_run(
+    turn: &Turn,
+    table: &Tensor,
+    jobs: &[Job],
+    new: &mut [Option<Storage>],
+    back_end: &dyn Fn(&Plan, &mut Buffers) -> Result<()>,
+) -> Result<()> {
+    let plan = Plan::new(turn, table, jobs)?;
+    let mut buffers = Buffers::new();
+    buffers.read(buffer::TABLE, table);
+    for (i, (job, new)) in jobs.iter().zip(new).enumerate() {
+        let src = job.src;
+        buffers.read(buffer::SRC[i], src);
+        match job.dst {
+            Some(_) if job.is_in_place() => buffers.overwrite(buffer::DST[i], buffer::SRC[i]),
+            Some(dst) => buffers.write(buffer::DST[i], dst),
+            None => {
+                // SAFETY: it becomes a tensor only after the back end has written every element.
+                let storage = unsafe { storage::allocate(src.dims(), src.dtype(), src.device())? };
+                buffers.fill(buffer::DST[i], new.insert(storage));
+            }
+        }
+        if let Some(norm) = job.norm {
+            buffers.read(buffer::WEIGHT[i], &norm.weight);
+        }
+        if let Some(slots) = job.slots {
+            buffers.read(buffer::SLOTS[i], slots);
+        }
+    }
+    buffers.lock()?;
+    if plan.is_empty() {
+        return Ok(());
+    }
+    plan.check_overlap(jobs, &buffers)?;
+    back_end(&plan, &mut buffers)
 }
 
 /// Makes the table `[2, batch, tokens, pairs]` of `ids`, in f32 or f64, without reading them back.
@@ -120,12 +131,12 @@ fn table_with(
 
     // SAFETY: it becomes a tensor only after the back end has written every element.
     let mut table = unsafe { storage::allocate(&dims, dtype, device)? };
-    let mut accesses = [const { Access::Unused }; BUFFERS];
-    accesses[table::buffer::TABLE] = Access::New(&mut table);
+    let mut buffers = Buffers::new();
+    buffers.fill(table::buffer::TABLE, &mut table);
     if let Some(tensor) = ids.tensor() {
-        accesses[table::buffer::IDS] = Access::Read(tensor);
+        buffers.read(table::buffer::IDS, tensor);
     }
-    let mut buffers = Buffers::lock(accesses)?;
+    buffers.lock()?;
     if !dims.contains(&0) {
         back_end(&plan, &mut buffers)?;
     }

@@ -35,10 +35,16 @@ struct Term {
 
 impl View {
     /// Whether two different indices name one element.
+    #[inline]
     pub fn overlaps_itself(&self) -> Overlap {
         if self.dims.contains(&0) || self.is_nested() {
             return Overlap::No;
         }
+        self.search_itself()
+    }
+
+    #[cold]
+    fn search_itself(&self) -> Overlap {
         if (0..RANK).any(|i| self.dims[i] > 1 && self.strides[i] == 0) {
             return Overlap::Yes;
         }
@@ -91,6 +97,7 @@ impl View {
     }
 
     /// Whether each stride steps over all that the smaller ones reach, as in nearly every tensor.
+    #[inline]
     fn is_nested(&self) -> bool {
         let Self { dims, strides, .. } = self;
         let reach_below = |i: usize| -> usize {

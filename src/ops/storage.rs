@@ -1,13 +1,16 @@
 //! Locks, allocates and tells apart the storage behind the tensors of one launch.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use candle_core::backend::BackendDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Result, Storage, StorageMutRef, StorageRef, Tensor, bail};
+use candle_core::{DType, Device, Result, Storage, StorageMutRef, StorageRef, Tensor};
+use parking_lot::RwLock;
 
 use super::cpu;
+use super::error::refuse;
 
 /// The most buffers that a launch has.
 pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
@@ -16,15 +19,6 @@ pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
 /// outlasts the readers that are ahead.
 const FIRST_PATIENCE: Duration = Duration::from_micros(500);
 const PATIENCE_GROWTH: u32 = 4;
-
-/// What a launch does with one of its buffers.
-pub(super) enum Access<'a> {
-    Unused,
-    Read(&'a Tensor),
-    Write(&'a Tensor),
-    /// Fills an output from [`allocate`].
-    New(&'a mut Storage),
-}
 
 /// Access to one storage, for as long as this lives.
 pub(super) enum Held<'a> {
@@ -57,119 +51,169 @@ impl Held<'_> {
 }
 
 /// The buffers of one launch, each storage locked once however many buffers view it.
+///
+/// Name each buffer with [`Self::read`], [`Self::write`] or [`Self::fill`], and then [`Self::lock`].
 pub(super) struct Buffers<'a> {
-    /// Each storage, at the first buffer that uses it.
-    pub held: [Option<Held<'a>>; BUFFERS],
-    /// For each buffer, where in `held` its storage is.
+    /// Each distinct storage, in the first `count` places.
+    pub held: ManuallyDrop<[Option<Held<'a>>; BUFFERS]>,
+    /// For each buffer, where in `held` its storage is. That place is empty if it is not in use.
     pub owner: [usize; BUFFERS],
+    count: usize,
+    /// For each place in `held`, unless its storage is new.
+    requests: [Option<Request<'a>>; BUFFERS],
 }
 
-/// How long to wait for a lock.
+/// What the tensors that view one storage need of it.
 #[derive(Clone, Copy)]
-enum Wait {
-    Never,
-    Until(Instant),
-    Forever,
+struct Request<'a> {
+    lock: &'a RwLock<Storage>,
+    /// The one that reaches furthest. All have its dtype.
+    tensor: &'a Tensor,
+    len: usize,
+    writes: bool,
+    /// Whether it was asked for more than once.
+    is_shared: bool,
+}
+
+impl Drop for Buffers<'_> {
+    fn drop(&mut self) {
+        self.held[..self.count].fill_with(|| None);
+    }
 }
 
 impl<'a> Buffers<'a> {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self {
+            held: ManuallyDrop::new([const { None }; BUFFERS]),
+            owner: [BUFFERS - 1; BUFFERS],
+            count: 0,
+            requests: [None; BUFFERS],
+        }
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, buffer: usize, tensor: &'a Tensor) {
+        self.request(buffer, tensor, false)
+    }
+
+    #[inline(always)]
+    pub fn write(&mut self, buffer: usize, tensor: &'a Tensor) {
+        self.request(buffer, tensor, true)
+    }
+
+    /// Writes to the very tensor that is named as `source`.
+    #[inline(always)]
+    pub fn overwrite(&mut self, buffer: usize, source: usize) {
+        self.owner[buffer] = self.owner[source];
+        if let Some(request) = &mut self.requests[self.owner[source]] {
+            request.writes = true;
+        }
+    }
+
+    /// Fills an output from [`allocate`].
+    #[inline(always)]
+    pub fn fill(&mut self, buffer: usize, storage: &'a mut Storage) {
+        (self.owner[buffer], self.held[self.count]) = (self.count, Some(Held::New(storage)));
+        self.count += 1;
+    }
+
+    fn request(&mut self, buffer: usize, tensor: &'a Tensor, writes: bool) {
+        // A read guard leads to the lock itself. Candle's `inplace_op1` would also give write
+        // access, but to one storage at a time, and it allocates.
+        let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
+        let len = reach(tensor);
+        for (place, request) in self.requests[..self.count].iter_mut().enumerate() {
+            if let Some(request) = request.as_mut().filter(|r| std::ptr::eq(r.lock, lock)) {
+                if len > request.len {
+                    (request.tensor, request.len) = (tensor, len);
+                }
+                request.writes |= writes;
+                request.is_shared = true;
+                self.owner[buffer] = place;
+                return;
+            }
+        }
+        self.requests[self.count] = Some(Request {
+            lock,
+            tensor,
+            len,
+            writes,
+            is_shared: false,
+        });
+        self.owner[buffer] = self.count;
+        self.count += 1;
+    }
+
     /// Locks every storage, and checks that each tensor lies inside its own.
-    ///
+    #[inline]
+    pub fn lock(&mut self) -> Result<()> {
+        for place in 0..self.count {
+            let Some(Request { lock, writes, .. }) = self.requests[place] else {
+                continue;
+            };
+            self.held[place] = match writes {
+                true => lock.try_write().map(Held::Write),
+                false => lock.try_read().map(Held::Read),
+            };
+            if self.held[place].is_none() {
+                self.wait_for_locks();
+                break;
+            }
+        }
+        for (request, held) in std::iter::zip(&self.requests[..self.count], &*self.held) {
+            if let (Some(request), Some(held)) = (request, held) {
+                request.check(held)?;
+            }
+        }
+        Ok(())
+    }
+
     /// While this holds a lock it waits for another only so long, and then lets go of all, so it
     /// cannot be part of a deadlock. An order of locking alone would not do: Candle's own ops, such
     /// as `slice_set`, lock in argument order.
-    #[inline]
-    pub fn lock(accesses: [Access<'a>; BUFFERS]) -> Result<Self> {
-        let mut buffers = Self {
-            held: [const { None }; BUFFERS],
-            owner: std::array::from_fn(|buffer| buffer),
-        };
-        let Self { held, owner } = &mut buffers;
-        let mut tensors: [Option<&Tensor>; BUFFERS] = [None; BUFFERS];
-        // Each distinct lock with its owner, in the first `count` places.
-        let (mut locks, mut count) = ([None; BUFFERS], 0);
-        let mut writes = [false; BUFFERS];
-        for (buffer, access) in accesses.into_iter().enumerate() {
-            let (tensor, is_written) = match access {
-                Access::Unused => continue,
-                Access::Read(tensor) => (tensor, false),
-                Access::Write(tensor) => (tensor, true),
-                Access::New(storage) => {
-                    held[buffer] = Some(Held::New(storage));
-                    continue;
-                }
-            };
-            // In place, the destination is the source, one buffer earlier.
-            if buffer > 0 && tensors[buffer - 1].is_some_and(|last| std::ptr::eq(last, tensor)) {
-                owner[buffer] = owner[buffer - 1];
-            } else {
-                // A read guard leads to the lock itself. Candle's `inplace_op1` would also give
-                // write access, but to one storage at a time, and it allocates.
-                let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
-                let mut known = locks[..count].iter().flatten();
-                match known.find(|(other, _): &&(&_, usize)| std::ptr::eq(*other, lock)) {
-                    Some(&(_, first)) => owner[buffer] = first,
-                    None => {
-                        locks[count] = Some((lock, buffer));
-                        count += 1;
-                    }
-                }
-                tensors[buffer] = Some(tensor);
-            }
-            writes[owner[buffer]] |= is_written;
-        }
-
-        let locks = &mut locks[..count];
-        let (mut wait, mut patience) = (Wait::Never, Duration::ZERO);
-        'attempt: loop {
-            for place in 0..count {
-                let Some((lock, buffer)) = locks[place] else {
-                    continue;
+    #[cold]
+    fn wait_for_locks(&mut self) {
+        let requests = self.requests.iter().enumerate();
+        let mut order: Vec<_> = requests
+            .filter_map(|(place, r)| Some((place, (*r)?)))
+            .collect();
+        // With one order, calls of this op do not run into each other.
+        order.sort_unstable_by_key(|(_, request)| std::ptr::from_ref(request.lock));
+        let mut patience = FIRST_PATIENCE;
+        loop {
+            order.iter().for_each(|(place, _)| self.held[*place] = None);
+            let mut attempts = order.iter().enumerate();
+            let missed = attempts.position(|(i, &(place, Request { lock, writes, .. }))| {
+                self.held[place] = match (i, writes) {
+                    (0, true) => Some(Held::Write(lock.write())),
+                    (0, false) => Some(Held::Read(lock.read())),
+                    (_, true) => lock.try_write_for(patience).map(Held::Write),
+                    (_, false) => lock.try_read_for(patience).map(Held::Read),
                 };
-                held[buffer] = match (wait, writes[buffer]) {
-                    (Wait::Never, true) => lock.try_write().map(Held::Write),
-                    (Wait::Never, false) => lock.try_read().map(Held::Read),
-                    (Wait::Until(end), true) => lock.try_write_until(end).map(Held::Write),
-                    (Wait::Until(end), false) => lock.try_read_until(end).map(Held::Read),
-                    (Wait::Forever, true) => Some(Held::Write(lock.write())),
-                    (Wait::Forever, false) => Some(Held::Read(lock.read())),
-                };
-                if held[buffer].is_none() {
-                    for (_, taken) in locks.iter().flatten() {
-                        held[*taken] = None;
-                    }
-                    match wait {
-                        // With one order, calls of this op do not run into each other.
-                        Wait::Never => locks.sort_unstable_by_key(|lock| {
-                            lock.map(|(lock, _)| std::ptr::from_ref(lock))
-                        }),
-                        _ => locks.rotate_left(place),
-                    }
-                    patience = FIRST_PATIENCE.max(patience * PATIENCE_GROWTH);
-                    wait = Wait::Forever;
-                    continue 'attempt;
-                }
-                if !patience.is_zero() {
-                    wait = Wait::Until(Instant::now() + patience);
-                }
-            }
-            break;
+                self.held[place].is_none()
+            });
+            let Some(missed) = missed else { return };
+            order.rotate_left(missed);
+            patience *= PATIENCE_GROWTH;
         }
-
-        for (buffer, tensor) in tensors.iter().enumerate() {
-            if let Some(tensor) = tensor {
-                check_storage(tensor, buffers.get(buffer)?)?;
-            }
-        }
-        Ok(buffers)
     }
 
     #[inline]
     pub fn get(&self, buffer: usize) -> Result<&Storage> {
         match &self.held[self.owner[buffer]] {
             Some(held) => Ok(held),
-            None => bail!("rope: buffer {buffer} is not in use"),
+            None => refuse!("rope: buffer {buffer} is not in use"),
         }
+    }
+
+    /// False only if no other tensor of the launch is in the memory of `buffer`.
+    #[inline]
+    pub fn may_have_neighbours(&self, buffer: usize) -> bool {
+        let request = self.requests[self.owner[buffer]].as_ref();
+        request.is_some_and(|r| {
+            r.is_shared || (cfg!(feature = "metal") && r.tensor.device().is_metal())
+        })
     }
 
     /// Whether two buffers that are in use are the same memory.
@@ -195,35 +239,47 @@ fn identity(storage: &Storage) -> *const () {
     std::ptr::from_ref(storage).cast()
 }
 
-/// Kernels trust a tensor's dtype and shape, and safe Candle code can make either one false.
-fn check_storage(tensor: &Tensor, storage: &Storage) -> Result<()> {
-    if storage.dtype() != tensor.dtype() {
-        bail!(
-            "rope: a {:?} tensor must have storage of that dtype, got {:?}",
-            tensor.dtype(),
-            storage.dtype()
-        )
-    }
-    if tensor.dims().contains(&0) {
-        return Ok(());
-    }
-    let len = match storage {
-        Storage::Cpu(storage) => cpu::len(storage),
-        #[cfg(feature = "cuda")]
-        Storage::Cuda(storage) => super::cuda::len(storage),
-        #[cfg(feature = "metal")]
-        Storage::Metal(storage) => storage.buffer().length() / tensor.dtype().size_in_bytes(),
-        _ => return super::missing_back_end(tensor.device()),
-    };
+/// How many elements a storage needs to hold `tensor`.
+#[inline(always)]
+fn reach(tensor: &Tensor) -> usize {
     let layout = tensor.layout();
-    let last = std::iter::zip(layout.dims(), layout.stride())
-        .try_fold(layout.start_offset(), |last, (dim, stride)| {
-            last.checked_add((dim - 1).checked_mul(*stride)?)
-        });
-    if last.is_none_or(|last| last >= len) {
-        bail!("rope: a tensor must lie inside its storage of {len} elements, got {layout:?}")
+    let mut last = layout.start_offset();
+    for (&dim, &stride) in std::iter::zip(layout.dims(), layout.stride()) {
+        let Some(steps) = dim.checked_sub(1) else {
+            return 0;
+        };
+        last = last.saturating_add(steps.saturating_mul(stride));
     }
-    Ok(())
+    last.saturating_add(1)
+}
+
+impl Request<'_> {
+    /// Kernels trust a tensor's dtype and shape, and safe Candle code can make either one false.
+    #[inline(always)]
+    fn check(&self, storage: &Storage) -> Result<()> {
+        let (tensor, dtype) = (self.tensor, storage.dtype());
+        if dtype != tensor.dtype() {
+            refuse!(
+                "rope: a {:?} tensor must have storage of that dtype, got {dtype:?}",
+                tensor.dtype()
+            )
+        }
+        let len = match storage {
+            Storage::Cpu(storage) => cpu::len(storage),
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(storage) => super::cuda::len(storage),
+            #[cfg(feature = "metal")]
+            Storage::Metal(storage) => storage.buffer().length() / dtype.size_in_bytes(),
+            _ => return super::missing_back_end(tensor.device()),
+        };
+        if self.len > len {
+            refuse!(
+                "rope: a tensor must lie inside its storage of {len} elements, got {:?}",
+                tensor.layout()
+            )
+        }
+        Ok(())
+    }
 }
 
 /// Storage that is not initialised.
@@ -236,7 +292,7 @@ pub(super) unsafe fn allocate(dims: &[usize], dtype: DType, device: &Device) -> 
         bytes.checked_mul(dim.max(1))
     });
     if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
-        bail!("rope: a {dtype:?} tensor of shape {dims:?} does not fit in memory")
+        refuse!("rope: a {dtype:?} tensor of shape {dims:?} does not fit in memory")
     }
     let len: usize = dims.iter().product();
     // GPU allocators may refuse zero bytes.
@@ -246,7 +302,7 @@ pub(super) unsafe fn allocate(dims: &[usize], dtype: DType, device: &Device) -> 
         Ok(match device {
             Device::Cpu => Storage::Cpu(cpu::allocate(len, dtype)?),
             Device::Cuda(device) => Storage::Cuda(device.alloc_uninit(&at_least_one(), dtype)?),
-            Device::Metal(_) if dtype == DType::F64 => bail!("rope: Metal has no f64"),
+            Device::Metal(_) if dtype == DType::F64 => refuse!("rope: Metal has no f64"),
             Device::Metal(device) => Storage::Metal(device.alloc_uninit(&at_least_one(), dtype)?),
         })
     }

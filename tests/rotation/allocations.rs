@@ -3,6 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use candle_rope::{Destination, HeadNorm, Operand};
+
 use super::*;
 
 thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
@@ -40,18 +42,34 @@ fn only_new_tensors_allocate() -> Result<()> {
     for tokens in [1, 256] {
         let qk = noise(&[1, tokens, 40, HEAD_DIM], 1, CPU)?.transpose(1, 2)?;
         let (q, k) = (qk.narrow(1, 0, 32)?, qk.narrow(1, 32, 8)?);
-        let slot = noise(&[1, 8, 300, HEAD_DIM], 2, CPU)?.narrow(2, 7, tokens)?;
+        let cache = noise(&[1, 8, 300, HEAD_DIM], 2, CPU)?.narrow(2, 7, tokens)?;
         assert_eq!(
             bytes_allocated(|| rope.at(0..tokens)?.apply_in_place(&q, &k))?,
             0
         );
         assert_eq!(
-            bytes_allocated(|| rope.at(0..tokens)?.apply_one_into(&k, &slot))?,
+            bytes_allocated(|| rope.at(0..tokens)?.apply_one_into(&k, &cache))?,
+            0
+        );
+        let norm = HeadNorm::rms(&noise(&[HEAD_DIM], 3, CPU)?, 1e-6)?;
+        let pages = noise(&[20, 16, 8, HEAD_DIM], 4, CPU)?;
+        let slots = Tensor::arange(3, 3 + tokens as i64, CPU)?;
+        let operands = [
+            Operand::rotated(&q)
+                .with_norm(&norm)
+                .to(Destination::view(&q)),
+            Operand::rotated(&k)
+                .with_norm(&norm)
+                .to(Destination::view(&cache)),
+            Operand::copied(&k).to(Destination::paged(&pages, &slots)),
+        ];
+        assert_eq!(
+            bytes_allocated(|| rope.at(0..tokens)?.run(operands).map(drop))?,
             0
         );
 
         let new_q = 4 * q.elem_count();
-        let into = bytes_allocated(|| rope.at(0..tokens)?.apply_into(&q, &k, &slot).map(drop))?;
+        let into = bytes_allocated(|| rope.at(0..tokens)?.apply_into(&q, &k, &cache).map(drop))?;
         assert!(
             (new_q..new_q + 512).contains(&into),
             "{into} bytes for a q of {new_q}"

@@ -1,6 +1,7 @@
 //! The fused backward pass.
 
 use candle_core::Var;
+use candle_rope::{HeadNorm, Operand};
 
 use super::*;
 
@@ -32,6 +33,64 @@ fn gradients_match_finite_differences() -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_norm_s_input_and_weight_get_the_gradients_of_finite_differences() -> Result<()> {
+    let wide = |dims: &[usize], seed| noise(dims, seed, CPU)?.to_dtype(DType::F64);
+    let mix = wide(&[1, 1, 2, HEAD_DIM], 3)?;
+    for parameters in [YARN, FIXED[4]] {
+        let rotation = embedding(parameters, CPU)?.at(7..9)?;
+        let loss = |[x, weight]: [&Tensor; 2]| {
+            let x = x.transpose(1, 2)?;
+            let plain = HeadNorm::rms(weight, 0.1)?;
+            let offset = plain.clone().with_unit_offset();
+            let [q, k, v] = rotation.run([
+                Operand::rotated(&x).with_norm(&plain),
+                Operand::copied(&x).with_norm(&offset),
+                Operand::copied(&x),
+            ])?;
+            ((q * k)? + v.sqr()?)?.broadcast_mul(&mix)?.sum_all()
+        };
+        let inputs = [wide(&[1, 2, 2, HEAD_DIM], 1)?, wide(&[HEAD_DIM], 2)?];
+        // One at a time, so that each is enough to have the call tracked.
+        for (which, input) in inputs.iter().enumerate() {
+            let with = |changed: &Tensor| {
+                let mut inputs = inputs.each_ref();
+                inputs[which] = changed;
+                loss(inputs)
+            };
+            let var = Var::from_tensor(input)?;
+            let gradient = values(with(&var)?.backward()?.get(&var).unwrap());
+            for (index, gradient) in gradient.into_iter().enumerate() {
+                let nudged = |step: f64| {
+                    let mut values = values(input);
+                    values[index] += step;
+                    with(&Tensor::from_vec(values, input.shape(), CPU)?)?.to_scalar::<f64>()
+                };
+                let slope = (nudged(1e-6)? - nudged(-1e-6)?) / 2e-6;
+                assert!((gradient - slope).abs() < 1e-7, "{gradient} for {slope}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_norm_follows_an_f32_weight_that_is_trained_on_bf16_inputs() -> Result<()> {
+    let rotation = embedding(DEFAULT, CPU)?.at(3..5)?;
+    let x = Var::from_tensor(&noise(&[1, 1, 2, HEAD_DIM], 1, CPU)?.to_dtype(DType::BF16)?)?;
+    let weight = Var::ones(HEAD_DIM, DType::F32, CPU)?;
+    let norm = HeadNorm::rms(&weight, 1e-6)?;
+    let [before] = rotation.run([Operand::rotated(&x).with_norm(&norm)])?;
+    let gradients = before.sum_all()?.backward()?;
+    let dtypes = [&x, &weight].map(|var| gradients.get(var).unwrap().dtype());
+    assert_eq!(dtypes, [DType::BF16, DType::F32]);
+
+    weight.set(&(weight.as_tensor() * 2.0)?)?;
+    let [after] = rotation.run([Operand::rotated(&x).with_norm(&norm)])?;
+    assert_eq!(distance(&after, &(before * 2.0)?), 0.0);
     Ok(())
 }
 

@@ -4,9 +4,11 @@
 
 mod allocations;
 mod errors;
+mod fused;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod gpu;
 mod gradients;
+mod guards;
 #[cfg(feature = "metal")]
 mod metal;
 mod positions;

@@ -1,7 +1,6 @@
 //! In place, into a cache, pinned, shifted and undone.
 
-use candle_nn::kv_cache::KvCache;
-use candle_rope::HeadLayout;
+use candle_rope::{HeadLayout, LayerEmbeddings};
 
 use super::*;
 
@@ -48,31 +47,25 @@ fn the_rotary_slice_of_a_latent_head_is_rotated_in_place() -> Result<()> {
 }
 
 #[test]
-fn keys_go_straight_into_candle_nn_cache() -> Result<()> {
-    let rope = embedding(DEFAULT, CPU)?;
-    let (q, k) = (
-        noise(&[2, 4, 7, HEAD_DIM], 1, CPU)?,
-        noise(&[2, 2, 7, HEAD_DIM], 2, CPU)?,
+fn pinning_again_takes_the_new_length() -> Result<()> {
+    let json = format!(
+        r#"{{"head_dim": {HEAD_DIM}, "num_hidden_layers": 1, "max_position_embeddings": 256,
+            "rope_parameters": {{{DYNAMIC}}}}}"#
     );
-    let mut cache = KvCache::new(2, 4);
-    for (offset, tokens) in [(0, 3), (3, 1), (4, 3)] {
-        let (q, k) = (
-            q.narrow(2, offset, tokens)?,
-            k.narrow(2, offset, tokens)?.contiguous()?,
-        );
-        let (keys, _) = cache.append(&k, &k)?;
-        let got = rope.at(offset..offset + tokens)?.apply_into(
-            &q,
-            &k,
-            &keys.narrow(2, offset, tokens)?,
-        )?;
-        assert_eq!(distance(&got, &rope.apply(&q, &k, offset)?.0), 0.0);
+    let layers = LayerEmbeddings::new(&RopeConfig::from_json(&json)?, CPU)?;
+    let (dynamic, longrope) = (embedding(DYNAMIC, CPU)?, embedding(LONGROPE, CPU)?);
+    let x = noise(&[1, 1, 1, HEAD_DIM], 1, CPU)?;
+    let turned = |rope: &RotaryEmbedding| rope.at(9..10)?.apply_one(&x);
+    for (first, second) in [(10, 1000), (1000, 10)] {
+        for rope in [&dynamic, &longrope] {
+            let (once, twice) = (rope.pinned(second)?, rope.pinned(first)?.pinned(second)?);
+            assert_eq!(distance(&turned(&twice)?, &turned(&once)?), 0.0);
+            assert!(distance(&turned(&twice)?, &turned(&rope.pinned(first)?)?) > 0.0);
+        }
+        let twice = layers.pinned(first)?.pinned(second)?;
+        let wanted = turned(&dynamic.pinned(second)?)?;
+        assert_eq!(distance(&turned(twice.get(0)?.unwrap())?, &wanted), 0.0);
     }
-    assert_eq!(
-        distance(&cache.k()?.unwrap(), &rope.apply(&q, &k, 0)?.1),
-        0.0
-    );
-    assert_eq!(distance(&cache.v()?.unwrap(), &k), 0.0);
     Ok(())
 }
 

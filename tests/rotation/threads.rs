@@ -1,9 +1,19 @@
 //! No mix of threads, argument orders and shared storage deadlocks or loses an update.
 
+use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use candle_core::utils::barrier_pool;
+
 use super::*;
+
+/// With 4 heads in f64, this is past the 2 MiB at which the op itself uses threads.
+const MANY_TOKENS: usize = 4200;
+
+fn large() -> Result<Tensor> {
+    noise(&[1, 4, MANY_TOKENS, HEAD_DIM], 1, CPU)?.to_dtype(DType::F64)
+}
 
 /// Runs each job on a thread of its own. The wait only turns a deadlock into a failure.
 fn finish_all(jobs: Vec<Box<dyn FnOnce() -> Result<()> + Send>>) -> Result<()> {
@@ -34,8 +44,7 @@ fn repeat(
 #[test]
 fn every_in_place_turn_counts_in_either_argument_order() -> Result<()> {
     let rope = embedding(DEFAULT, CPU)?;
-    // The second size is past the point where the op itself uses threads.
-    for (tokens, rounds) in [(1, 500), (1100, 3)] {
+    for (tokens, rounds) in [(1, 500), (MANY_TOKENS, 2)] {
         let wide = |heads| noise(&[1, heads, tokens, HEAD_DIM], 1, CPU)?.to_dtype(DType::F64);
         let packed = wide(4)?;
         for (a, b) in [
@@ -78,5 +87,66 @@ fn candle_ops_that_lock_in_their_own_order_run_alongside() -> Result<()> {
         }
         finish_all(jobs)?;
     }
+    Ok(())
+}
+
+#[test]
+fn steady_readers_of_both_tensors_do_not_starve_a_writer() -> Result<()> {
+    let shift = embedding(DEFAULT, CPU)?.shift(1)?;
+    let [q, k] = [1, 2].map(|seed| noise(&[1, 1, 1, HEAD_DIM], seed, CPU).unwrap());
+    let writer_lives = Arc::new(());
+    let mut jobs: Vec<Box<dyn FnOnce() -> Result<()> + Send>> = Vec::new();
+    for (tensor, milliseconds) in [&q, &k].into_iter().flat_map(|x| [(x, 3), (x, 5), (x, 7)]) {
+        let (tensor, writer) = (tensor.clone(), Arc::downgrade(&writer_lives));
+        jobs.push(Box::new(move || {
+            while writer.strong_count() > 0 {
+                let _reading = tensor.storage_and_layout();
+                std::thread::sleep(Duration::from_millis(milliseconds));
+            }
+            Ok(())
+        }));
+    }
+    jobs.push(repeat(20, (&q, &k), move |q, k| {
+        let _keep = &writer_lives;
+        std::thread::sleep(Duration::from_millis(1));
+        shift.apply_in_place(q, k)
+    }));
+    finish_all(jobs)
+}
+
+#[test]
+fn a_large_call_needs_no_helper_to_arrive() -> Result<()> {
+    let (shift, x) = (embedding(DEFAULT, CPU)?.shift(1)?, large()?);
+    let wanted = shift.apply_one(&x)?;
+    finish_all(vec![Box::new(move || {
+        let pool = rayon_core::ThreadPoolBuilder::new().num_threads(2).build();
+        let pool = pool.unwrap();
+        // One of the pool's two threads is busy until the call on the other has returned.
+        let ((started, has_started), (release, released)) = (channel(), channel::<()>());
+        pool.spawn(move || {
+            started.send(()).unwrap();
+            released.recv().unwrap_err();
+        });
+        has_started.recv().unwrap();
+        let got = pool.install(|| shift.apply_one(&x))?;
+        drop(release);
+        assert_eq!(distance(&got, &wanted), 0.0);
+        Ok(())
+    })])
+}
+
+#[test]
+fn large_calls_on_one_tensor_run_inside_both_of_candle_s_pools() -> Result<()> {
+    let (rope, x) = (embedding(DEFAULT, CPU)?, large()?);
+    let calls = 4 + barrier_pool().n_workers() + 1;
+    let wanted = rope.shift(calls as i64)?.apply_one(&x)?;
+    let (shift, shared) = (rope.shift(1)?, x.clone());
+    finish_all(vec![Box::new(move || {
+        let turn = || shift.apply_one_in_place(&shared).unwrap();
+        rayon_core::scope(|scope| (0..4).for_each(|_| scope.spawn(|_| turn())));
+        barrier_pool().execute(|_| turn());
+        Ok(())
+    })])?;
+    assert!(distance(&x, &wanted) < 1e-10);
     Ok(())
 }

@@ -2,9 +2,10 @@
 
 use std::sync::OnceLock;
 
-use candle_core::{Result, bail};
+use candle_core::Result;
 
 use super::vector::{Scalar, Vector};
+use crate::ops::error::refuse;
 
 /// Names a lower level than the best, to measure or to rule out an instruction set.
 const OVERRIDE: &str = "CANDLE_ROPE_SIMD";
@@ -56,6 +57,7 @@ impl Level {
         levels
     }
 
+    #[inline]
     pub fn best() -> Result<Self> {
         static BEST: OnceLock<std::result::Result<Level, String>> = OnceLock::new();
         let chosen = BEST.get_or_init(|| {
@@ -71,7 +73,7 @@ impl Level {
         });
         match chosen {
             Ok(level) => Ok(*level),
-            Err(message) => bail!("rope: {message}"),
+            Err(message) => refuse!("rope: {message}"),
         }
     }
 

@@ -1,7 +1,8 @@
 //! Raw access to CPU storage, and outputs that skip the zero fill.
 
-use candle_core::{CpuStorage, DType, Result, Storage, bail};
+use candle_core::{CpuStorage, DType, Result, Storage};
 
+use crate::ops::error::refuse;
 use crate::ops::storage::{BUFFERS, Buffers};
 
 /// Evaluates `$body` on the vector inside a storage of a dtype that the kernels take.
@@ -20,45 +21,56 @@ macro_rules! with_vec {
     };
 }
 
+#[inline]
 pub(in crate::ops) fn len(storage: &CpuStorage) -> usize {
     with_vec!(storage, |vec| vec.len(), 0)
 }
 
 /// The first byte of each buffer's storage; null for a buffer that is not in use.
-#[derive(Clone, Copy)]
-pub(in crate::ops) struct Addresses([*mut u8; BUFFERS]);
+pub(super) struct Addresses<'a> {
+    starts: [*mut u8; BUFFERS],
+    owner: &'a [usize; BUFFERS],
+}
 
 // SAFETY: an address alone grants nothing. Whoever dereferences one answers for data races.
-unsafe impl Sync for Addresses {}
+unsafe impl Sync for Addresses<'_> {}
 
-impl Addresses {
+impl Addresses<'_> {
     pub fn of<T>(&self, buffer: usize) -> *mut T {
-        self.0[buffer].cast()
+        self.starts[self.owner[buffer]].cast()
     }
 }
 
-/// The addresses are valid while `buffers` is untouched, and for writing only where it writes.
-pub(in crate::ops) fn addresses(buffers: &mut Buffers) -> Addresses {
+/// The addresses are valid for writing only where `buffers` writes.
+#[inline]
+pub(super) fn addresses<'a>(buffers: &'a mut Buffers) -> Addresses<'a> {
     let null = std::ptr::null_mut();
-    let mut addresses = [null; BUFFERS];
-    for (buffer, held) in buffers.held.iter_mut().enumerate() {
-        addresses[buffer] = match held {
-            // An owner comes before the buffers that share it.
-            None => addresses[buffers.owner[buffer]],
-            Some(held) => match held.writable() {
-                Some(Storage::Cpu(storage)) => {
-                    with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null)
-                }
-                _ => match &**held {
-                    Storage::Cpu(storage) => {
-                        with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null)
-                    }
-                    _ => null,
-                },
+    let mut starts = [null; BUFFERS];
+    for (start, held) in std::iter::zip(&mut starts, &mut *buffers.held) {
+        let Some(held) = held else { break };
+        *start = match held.writable() {
+            Some(Storage::Cpu(storage)) => with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null),
+            _ => match &**held {
+                Storage::Cpu(storage) => with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null),
+                _ => null,
             },
         };
     }
-    Addresses(addresses)
+    Addresses {
+        starts,
+        owner: &buffers.owner,
+    }
+}
+
+/// Asks for a cache line ahead of its use. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has this instruction, and it cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast())
+    }
 }
 
 /// # Safety
@@ -72,7 +84,7 @@ pub(in crate::ops) unsafe fn allocate(len: usize, dtype: DType) -> Result<CpuSto
             DType::BF16 => CpuStorage::BF16(unwritten(len)?),
             DType::F16 => CpuStorage::F16(unwritten(len)?),
             DType::F64 => CpuStorage::F64(unwritten(len)?),
-            _ => bail!("rope: an output must be f32, bf16, f16 or f64, got {dtype:?}"),
+            _ => refuse!("rope: an output must be f32, bf16, f16 or f64, got {dtype:?}"),
         })
     }
 }
@@ -83,7 +95,7 @@ pub(in crate::ops) unsafe fn allocate(len: usize, dtype: DType) -> Result<CpuSto
 unsafe fn unwritten<T: Copy>(len: usize) -> Result<Vec<T>> {
     let mut vec: Vec<T> = Vec::new();
     if vec.try_reserve_exact(len).is_err() {
-        bail!(
+        refuse!(
             "rope: {len} elements of {} bytes do not fit in memory",
             size_of::<T>()
         )

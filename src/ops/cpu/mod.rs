@@ -1,5 +1,7 @@
 //! The CPU back end: one algorithm over a small vector type, compiled for each instruction set.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod doubles;
 mod level;
 mod memory;
 #[cfg(target_arch = "aarch64")]

@@ -44,6 +44,7 @@ impl Neon {
 impl Vector for Neon {
     type Float = f32;
     type Narrower = Scalar<f32>;
+    type Double = super::doubles::Neon;
     const LANES: usize = 4;
 
     arithmetic!(

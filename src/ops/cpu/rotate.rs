@@ -76,7 +76,7 @@ struct Walk<'a> {
     plan: &'a Plan,
     operand: &'a OperandPlan,
     index: usize,
-    addresses: &'a Addresses,
+    addresses: &'a Addresses<'a>,
 }
 
 impl Walk<'_> {
@@ -99,20 +99,37 @@ impl Walk<'_> {
         }
     }
 
-    /// Tiles need adjacent channels. Any others are gathered and scattered through scratch memory.
     unsafe fn with_weights<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
+        let OperandPlan { src, dst, .. } = self.operand;
+        let head_dim = self.operand.channels.head_dim;
+        let is_packed = self
+            .operand
+            .pages
+            .is_some_and(|pages| pages.run != head_dim);
+        let (gathers, scatters) = (src.channel != 1, dst.channel != 1 || is_packed);
+        // SAFETY: the type's contract.
+        unsafe {
+            if gathers || scatters {
+                return self.staged::<T>(bands, weights, [gathers, scatters]);
+            }
+            self.for_tiles::<T>(bands, self.heads_per_tile(), weights, |tile| {
+                tile.run(self.level)
+            })
+        }
+    }
+
+    /// Tiles need adjacent channels. Any others are gathered and scattered through scratch memory.
+    #[inline(never)]
+    unsafe fn staged<T: Element>(
+        &self,
+        bands: Range<usize>,
+        weights: *const T::Float,
+        [gathers, scatters]: [bool; 2],
+    ) {
         let OperandPlan { src, dst, .. } = self.operand;
         let head_dim = self.operand.channels.head_dim;
         let pages = self.operand.pages.as_ref();
         let (run, run_stride) = pages.map_or((head_dim, 0), |pages| (pages.run, pages.run_stride));
-        let (gathers, scatters) = (src.channel != 1, dst.channel != 1 || run != head_dim);
-        if !gathers && !scatters {
-            let heads = self.heads_per_tile();
-            // SAFETY: the type's contract.
-            return unsafe {
-                self.for_tiles::<T>(bands, heads, weights, |tile| tile.run(self.level))
-            };
-        }
         let adjacent = Spacing {
             channel: 1,
             run: head_dim,

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, bail};
+use candle_core::Result;
 
+use crate::ops::error::refuse;
 use crate::ops::plan::{Pages, Plan, SlotKind};
 
 pub(super) struct Slots<'a> {
@@ -37,6 +38,7 @@ impl<'a> Slots<'a> {
     }
 
     /// The block and the place of the first of `tokens`, and how many of them follow on from there.
+    #[inline(never)]
     pub fn run(&self, batch: usize, tokens: Range<usize>) -> Option<([usize; 2], usize)> {
         let (slot, size) = (self.get(batch, tokens.start)?, self.pages.block_size);
         let (block, place) = (slot as usize / size, slot as usize % size);
@@ -46,6 +48,7 @@ impl<'a> Slots<'a> {
     }
 
     /// Refuses a slot that is past the cache, or that two tokens have.
+    #[inline(never)]
     pub fn check(&self, plan: &Plan) -> Result<()> {
         let Pages {
             blocks, block_size, ..
@@ -55,7 +58,7 @@ impl<'a> Slots<'a> {
         // With more slots than places, these already hold a repeat.
         let slots = rows.flatten().flatten().take(capacity + 1);
         if let Some(slot) = slots.clone().find(|&slot| slot >= capacity as u64) {
-            bail!(
+            refuse!(
                 "rope: a slot must be below {capacity} for a cache of {blocks} blocks of \
                  {block_size}, got {slot}"
             )
@@ -66,7 +69,7 @@ impl<'a> Slots<'a> {
         let mut sorted: Vec<_> = slots.collect();
         sorted.sort_unstable();
         match sorted.windows(2).find(|two| two[0] == two[1]) {
-            Some(two) => bail!(
+            Some(two) => refuse!(
                 "rope: each token must have a slot of its own, got {} more than once",
                 two[0]
             ),

@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::level::{Kernel, Level};
+use super::memory::prefetch;
 use super::norm::{factor, sum_of_squares};
 use super::step::Step;
 use super::vector::{Element, Float, Scalar, Vector};
@@ -198,10 +199,10 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
                     }
                     for head in 0..tile.heads {
                         if tile.prefetches {
-                            prefetch::<V, T>(src.wrapping_add(tile.src.token), partner, pairs);
+                            prefetch_runs(src.wrapping_add(tile.src.token), partner, pairs);
                             // Narrow types are short of instructions sooner than of memory.
                             if size_of::<T>() > 2 {
-                                prefetch::<V, T>(dst.wrapping_add(tile.dst.token), partner, pairs);
+                                prefetch_runs(dst.wrapping_add(tile.dst.token), partner, pairs);
                             }
                         }
                         for i in 0..STEPS {
@@ -246,7 +247,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
                         scale::<T, Scalar<_>>(src, dst, whole..len, factor, weights);
                     } else {
                         let ahead = tile.prefetches.then_some([tile.src.token, tile.dst.token]);
-                        copy::<T, V>(src, dst, len, ahead);
+                        copy(src, dst, len, ahead);
                     }
                 }
             }
@@ -280,7 +281,7 @@ unsafe fn scale<T: Element, V: Vector<Float = T::Float>>(
 ///
 /// Both pointers must be valid for `len` elements.
 #[inline(always)]
-unsafe fn copy<T, V: Vector>(src: *const T, dst: *mut T, len: usize, ahead: Option<[usize; 2]>) {
+unsafe fn copy<T>(src: *const T, dst: *mut T, len: usize, ahead: Option<[usize; 2]>) {
     type Line = [u8; CACHE_LINE];
     let line = CACHE_LINE / size_of::<T>();
     // SAFETY: the caller's contract.
@@ -291,8 +292,8 @@ unsafe fn copy<T, V: Vector>(src: *const T, dst: *mut T, len: usize, ahead: Opti
         // The last line may overlap the one before.
         for at in (0..len).step_by(line).map(|at| at.min(len - line)) {
             if let Some([src_step, dst_step]) = ahead {
-                V::prefetch(src.wrapping_add(at + src_step).cast());
-                V::prefetch(dst.wrapping_add(at + dst_step).cast());
+                prefetch(src.wrapping_add(at + src_step));
+                prefetch(dst.wrapping_add(at + dst_step));
             }
             (dst.add(at).cast::<Line>()).write(src.add(at).cast::<Line>().read());
         }
@@ -301,10 +302,10 @@ unsafe fn copy<T, V: Vector>(src: *const T, dst: *mut T, len: usize, ahead: Opti
 
 /// Asks for two runs of `len` channels, which lie `apart`.
 #[inline(always)]
-fn prefetch<V: Vector, T>(first: *const T, apart: usize, len: usize) {
+fn prefetch_runs<T>(first: *const T, apart: usize, len: usize) {
     for line in 0..len * size_of::<T>() / CACHE_LINE {
         let ahead = first.wrapping_byte_add(line * CACHE_LINE);
-        V::prefetch(ahead.cast());
-        V::prefetch(ahead.wrapping_add(apart).cast());
+        prefetch(ahead);
+        prefetch(ahead.wrapping_add(apart));
     }
 }

@@ -49,7 +49,7 @@ pub(in crate::ops) fn table(
 struct Fill<'a> {
     plan: &'a TablePlan,
     angles: &'a Angles,
-    addresses: &'a Addresses,
+    addresses: &'a Addresses<'a>,
     dtype: DType,
     rows: Range<usize>,
 }

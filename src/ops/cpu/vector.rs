@@ -1,4 +1,4 @@
-//! The few vector operations that a rotation needs, and their definition on plain arrays.
+//! The few vector operations that a rotation needs, and their definition on single floats.
 
 use std::ops::{Add, Div, Mul, Neg};
 
@@ -56,7 +56,7 @@ macro_rules! element {
 element!(f32, F32, f32, V, f32::from);
 element!(bf16, BF16, f32, V, bf16::from_f32);
 element!(f16, F16, f32, V, f16::from_f32);
-element!(f64, F64, f64, Array<f64, 4>, f64::from);
+element!(f64, F64, f64, V::Double, f64::from);
 
 macro_rules! float {
     ($type:ty) => {
@@ -99,6 +99,8 @@ pub(super) trait Vector: Copy {
     type Float: Float;
     /// Takes over when fewer than `LANES` pairs are left.
     type Narrower: Vector<Float = Self::Float>;
+    /// The vector of f64 in the same instruction set.
+    type Double: Vector<Float = f64>;
     const LANES: usize;
 
     unsafe fn splat(value: Self::Float) -> Self;
@@ -113,10 +115,24 @@ pub(super) trait Vector: Copy {
 
     unsafe fn load<T: Element<Float = Self::Float>>(from: *const T) -> Self;
     unsafe fn store<T: Element<Float = Self::Float>>(self, to: *mut T);
+
     /// Reads `a0 b0 a1 b1 ..` as `[a, b]`. `T` must be bf16.
-    unsafe fn load_packed<T: Element<Float = Self::Float>>(from: *const T) -> [Self; 2];
+    #[inline(always)]
+    unsafe fn load_packed<T: Element<Float = Self::Float>>(from: *const T) -> [Self; 2] {
+        // SAFETY: the trait's contract.
+        unsafe { Self::unzip([Self::load(from), Self::load(from.add(Self::LANES))]) }
+    }
+
     /// Writes `a0 b0 a1 b1 ..`. `T` must be bf16.
-    unsafe fn store_packed<T: Element<Float = Self::Float>>(ab: [Self; 2], to: *mut T);
+    #[inline(always)]
+    unsafe fn store_packed<T: Element<Float = Self::Float>>(ab: [Self; 2], to: *mut T) {
+        // SAFETY: the trait's contract.
+        unsafe {
+            let [low, high] = Self::zip(ab);
+            low.store(to);
+            high.store(to.add(Self::LANES));
+        }
+    }
 
     /// From `[a, b]` to `a0 b0 a1 b1 ..`.
     unsafe fn zip(ab: [Self; 2]) -> [Self; 2];
@@ -124,120 +140,73 @@ pub(super) trait Vector: Copy {
     unsafe fn unzip(zipped: [Self; 2]) -> [Self; 2];
     /// From `a0 b0 a1 b1 ..` to `b0 a0 b1 a1 ..`.
     unsafe fn swap_neighbours(zipped: [Self; 2]) -> [Self; 2];
-
-    /// Asks for a cache line ahead of its use. Any address will do.
-    #[inline(always)]
-    fn prefetch(_address: *const u8) {}
 }
 
-/// Plain lanes, which the compiler may put in a register.
+/// One lane, which defines what the others compute.
 #[derive(Clone, Copy)]
-pub(super) struct Array<F, const N: usize>([F; N]);
+pub(super) struct Scalar<F>(F);
 
-pub(super) type Scalar<F> = Array<F, 1>;
-
-impl<F: Float, const N: usize> Array<F, N> {
-    /// Unlike `array::from_fn`, this is sure to be inlined under the caller's target features.
-    #[inline(always)]
-    fn with(mut self, lane: impl Fn(usize) -> F) -> Self {
-        for i in 0..N {
-            self.0[i] = lane(i);
-        }
-        self
-    }
-
-    /// Lane `i` of the two results is lane `source(i)` of the two arguments.
-    #[inline(always)]
-    fn shuffle(two: [Self; 2], source: impl Fn(usize) -> usize) -> [Self; 2] {
-        let lane = |i| two[source(i) / N].0[source(i) % N];
-        [two[0].with(lane), two[1].with(|i| lane(N + i))]
-    }
-}
-
-impl<F: Float, const N: usize> Vector for Array<F, N> {
+impl<F: Float> Vector for Scalar<F> {
     type Float = F;
-    type Narrower = Scalar<F>;
-    const LANES: usize = N;
+    type Narrower = Self;
+    type Double = Scalar<f64>;
+    const LANES: usize = 1;
 
     #[inline(always)]
     unsafe fn splat(value: F) -> Self {
-        Self([value; N])
+        Self(value)
     }
 
     #[inline(always)]
     unsafe fn add(self, addend: Self) -> Self {
-        self.with(|i| self.0[i] + addend.0[i])
-    }
-
-    #[inline(always)]
-    unsafe fn sum(mut self) -> F {
-        for half in (0..N.ilog2()).rev().map(|log| 1 << log) {
-            for i in 0..half {
-                self.0[i] = self.0[i] + self.0[i + half];
-            }
-        }
-        self.0[0]
+        Self(self.0 + addend.0)
     }
 
     #[inline(always)]
     unsafe fn mul(self, factor: Self) -> Self {
-        self.with(|i| self.0[i] * factor.0[i])
+        Self(self.0 * factor.0)
     }
 
     #[inline(always)]
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self.with(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))
+        Self(self.0.mul_add(factor.0, addend.0))
     }
 
     #[inline(always)]
     unsafe fn mul_sub(self, factor: Self, subtrahend: Self) -> Self {
-        self.with(|i| self.0[i].mul_add(factor.0[i], -subtrahend.0[i]))
+        Self(self.0.mul_add(factor.0, -subtrahend.0))
+    }
+
+    #[inline(always)]
+    unsafe fn sum(self) -> F {
+        self.0
     }
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = F>>(from: *const T) -> Self {
         // SAFETY: the trait's contract.
-        let elements = unsafe { from.cast::<[T; N]>().read() };
-        Self([elements[0].widen(); N]).with(|i| elements[i].widen())
+        Self(unsafe { from.read() }.widen())
     }
 
     #[inline(always)]
     unsafe fn store<T: Element<Float = F>>(self, to: *mut T) {
-        for i in 0..N {
-            // SAFETY: the trait's contract.
-            unsafe { to.add(i).write(T::narrow(self.0[i])) }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn load_packed<T: Element<Float = F>>(from: *const T) -> [Self; 2] {
         // SAFETY: the trait's contract.
-        unsafe { Self::unzip([Self::load(from), Self::load(from.add(N))]) }
-    }
-
-    #[inline(always)]
-    unsafe fn store_packed<T: Element<Float = F>>(ab: [Self; 2], to: *mut T) {
-        // SAFETY: the trait's contract.
-        unsafe {
-            let [low, high] = Self::zip(ab);
-            low.store(to);
-            high.store(to.add(N));
-        }
+        unsafe { to.write(T::narrow(self.0)) }
     }
 
     #[inline(always)]
     unsafe fn zip(ab: [Self; 2]) -> [Self; 2] {
-        Self::shuffle(ab, |i| i % 2 * N + i / 2)
+        ab
     }
 
     #[inline(always)]
     unsafe fn unzip(zipped: [Self; 2]) -> [Self; 2] {
-        Self::shuffle(zipped, |i| i % N * 2 + i / N)
+        zipped
     }
 
     #[inline(always)]
-    unsafe fn swap_neighbours(zipped: [Self; 2]) -> [Self; 2] {
-        Self::shuffle(zipped, |i| i ^ 1)
+    unsafe fn swap_neighbours([a, b]: [Self; 2]) -> [Self; 2] {
+        [b, a]
     }
 }
 

@@ -63,6 +63,7 @@ impl Avx2 {
 impl Vector for Avx2 {
     type Float = f32;
     type Narrower = Scalar<f32>;
+    type Double = super::doubles::Avx2;
     const LANES: usize = 8;
 
     arithmetic!(
@@ -179,12 +180,6 @@ impl Vector for Avx2 {
             ]
         }
     }
-
-    #[inline(always)]
-    fn prefetch(address: *const u8) {
-        // SAFETY: every x86-64 CPU has this instruction, and it cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -232,6 +227,7 @@ impl Avx512 {
 impl Vector for Avx512 {
     type Float = f32;
     type Narrower = Avx2;
+    type Double = super::doubles::Avx512;
     const LANES: usize = 16;
 
     arithmetic!(
@@ -343,11 +339,5 @@ impl Vector for Avx512 {
                 Self(_mm512_permute_ps::<SWAP>(high)),
             ]
         }
-    }
-
-    #[inline(always)]
-    fn prefetch(address: *const u8) {
-        // SAFETY: every x86-64 CPU has this instruction, and it cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

@@ -11,46 +11,61 @@ const CACHE: &str = "the cos/sin cache";
 
 impl Plan {
     /// All of a paged cache counts as written, since its slots may be out of the host's sight.
+    #[inline]
     pub fn check_overlap(&self, jobs: &[Job], buffers: &Buffers) -> Result<()> {
         for (i, (job, operand)) in jobs.iter().zip(&self.operands).enumerate() {
             let Some(dst) = job.dst else { continue };
-            let refuse = |overlap: Overlap, part: &str, other: &str| match overlap {
-                Overlap::No => Ok(()),
-                _ => refusal(job, dst, overlap, &format!("{part}{other}")),
-            };
-            let shares = |other: usize| buffers.are_shared(buffer::DST[i], other);
-            let written = self.written(operand);
-            refuse(
-                written.overlaps_itself(),
-                "itself",
-                ", as a broadcast view does",
-            )?;
-            if shares(buffer::TABLE) {
-                refuse(Overlap::Yes, "", CACHE)?;
+            let overlap = self.written(operand).overlaps_itself();
+            if overlap != Overlap::No {
+                return refusal(job, dst, overlap, "itself, as a broadcast view does");
             }
-            for (j, (other_job, other)) in jobs.iter().zip(&self.operands).enumerate() {
-                let name = other_job.name;
-                let in_place = i == j && operand.pages.is_none() && operand.src == operand.dst;
-                if !in_place && shares(buffer::SRC[j]) {
-                    refuse(written.overlaps(&self.view(other, other.src)), "", name)?;
-                }
-                if j > i && !other_job.is_in_place() && shares(buffer::DST[j]) {
-                    let overlap = written.overlaps(&self.written(other));
-                    refuse(overlap, "the destination of ", name)?;
-                }
-                if let Some(norm) = other.norm.as_ref().filter(|_| shares(buffer::WEIGHT[j])) {
-                    let weight = View {
-                        offset: norm.weight_offset,
-                        dims: [1, 1, 1, 1, other.channels.head_dim],
-                        strides: [0, 0, 0, 0, norm.weight_stride],
-                    };
-                    refuse(written.overlaps(&weight), "the norm weight of ", name)?;
-                }
+            if buffers.may_have_neighbours(buffer::DST[i]) {
+                self.check_neighbours(i, dst, jobs, buffers)?;
             }
         }
         Ok(())
     }
 
+    /// Checks the destination of job `i` against the other tensors in its storage.
+    #[inline(never)]
+    fn check_neighbours(
+        &self,
+        i: usize,
+        dst: &Tensor,
+        jobs: &[Job],
+        buffers: &Buffers,
+    ) -> Result<()> {
+        let operand = &self.operands[i];
+        let written = self.written(operand);
+        let shares = |other: usize| buffers.are_shared(buffer::DST[i], other);
+        let keep_apart = |other: View, part: &str, name: &str| match written.overlaps(&other) {
+            Overlap::No => Ok(()),
+            overlap => refusal(&jobs[i], dst, overlap, &format!("{part}{name}")),
+        };
+        if shares(buffer::TABLE) {
+            return refusal(&jobs[i], dst, Overlap::Yes, CACHE);
+        }
+        for (j, (job, other)) in jobs.iter().zip(&self.operands).enumerate() {
+            let in_place = i == j && operand.pages.is_none() && operand.src == operand.dst;
+            if !in_place && shares(buffer::SRC[j]) {
+                keep_apart(self.view(other, other.src), "", job.name)?;
+            }
+            if j > i && !job.is_in_place() && shares(buffer::DST[j]) {
+                keep_apart(self.written(other), "the destination of ", job.name)?;
+            }
+            if let Some(norm) = other.norm.as_ref().filter(|_| shares(buffer::WEIGHT[j])) {
+                let weight = View {
+                    offset: norm.weight_offset,
+                    dims: [1, 1, 1, 1, other.channels.head_dim],
+                    strides: [0, 0, 0, 0, norm.weight_stride],
+                };
+                keep_apart(weight, "the norm weight of ", job.name)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     fn written(&self, operand: &OperandPlan) -> View {
         let mut view = self.view(operand, operand.dst);
         if let Some(pages) = &operand.pages {
@@ -67,6 +82,7 @@ impl Plan {
         view
     }
 
+    #[inline(always)]
     fn view(&self, operand: &OperandPlan, at: Strides) -> View {
         let head_dim = operand.channels.head_dim;
         View {

@@ -1,21 +1,23 @@
 //! Checks shapes, dtypes and devices, and makes the plan.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
 use super::{Format, NormPlan, OPERANDS, OperandPlan, Pages, Plan, Strides};
 use crate::HeadLayout;
+use crate::ops::error::refuse;
 use crate::ops::{Channels, Job, Norm, Turn, Window, table_dtype};
 
 impl Plan {
+    #[inline]
     pub fn new(turn: &Turn, table: &Tensor, jobs: &[Job]) -> Result<Self> {
         if !(1..=OPERANDS).contains(&jobs.len()) {
-            bail!("rope: `run` takes 1 to 3 operands, got {}", jobs.len())
+            refuse!("rope: `run` takes 1 to 3 operands, got {}", jobs.len())
         }
         turn.channels.check()?;
         let (first, pairs) = (&jobs[0], turn.channels.pairs);
         let dtype = first.src.dtype();
         let Some(format) = Format::of(dtype) else {
-            bail!(
+            refuse!(
                 "rope: {} must be f32, bf16, f16 or f64, got {dtype:?}",
                 first.name
             )
@@ -26,7 +28,7 @@ impl Plan {
         for (operand, job) in operands.iter_mut().zip(jobs) {
             let (name, src) = (job.name, job.src);
             if src.dtype() != dtype {
-                bail!(
+                refuse!(
                     "rope: {name} must have the dtype of {}, {dtype:?}, got {:?}",
                     first.name,
                     src.dtype()
@@ -36,7 +38,7 @@ impl Plan {
             let (dims, strides) = describe(name, src, turn.layout)?;
             operand.channels = channels(job, dims[3], turn)?;
             if *batch_and_tokens.get_or_insert((dims[0], dims[2])) != (dims[0], dims[2]) {
-                bail!(
+                refuse!(
                     "rope: {} and {name} must have the same batch size and token count as {}, got \
                      {:?} and {:?}",
                     first.name,
@@ -55,7 +57,12 @@ impl Plan {
         }
 
         let (batch, tokens) = batch_and_tokens.unwrap_or_default();
-        let (planes, table_batch, rows, table_pairs) = table.dims4()?;
+        let &[planes, table_batch, rows, table_pairs] = table.dims() else {
+            refuse!(
+                "rope: a table must have 4 dimensions, got {:?}",
+                table.dims()
+            )
+        };
         let (first_row, rows_read, positions, table_token_stride) = match turn.window {
             Window::Tokens { first, count } => (first, count, count, pairs),
             Window::Broadcast => (0, 1, tokens, 0),
@@ -65,7 +72,7 @@ impl Plan {
             || table.dtype() != table_dtype(dtype)
             || !table.is_contiguous()
         {
-            bail!("rope: {turn:?} cannot read the table {:?}", table.layout())
+            refuse!("rope: {turn:?} cannot read the table {:?}", table.layout())
         }
         if positions != tokens || (table_batch != 1 && table_batch != batch) {
             check_positions(first.name, first.src, turn.layout, [table_batch, positions])?;
@@ -110,7 +117,7 @@ impl OperandPlan {
         check_untracked("the destination of ", name, dst)?;
         check_device("the destination of ", name, dst, src)?;
         if dst.dtype() != src.dtype() {
-            bail!(
+            refuse!(
                 "rope: the destination must have the dtype of {name}, {:?}, got {:?}",
                 src.dtype(),
                 dst.dtype()
@@ -124,7 +131,7 @@ impl OperandPlan {
         } else if dst.dims() == src.dims() {
             self.dst = describe(name, dst, layout)?.1;
         } else {
-            bail!(
+            refuse!(
                 "rope: the destination must have the shape of {name}, {:?}, got {:?}",
                 src.dims(),
                 dst.dims()
@@ -135,6 +142,7 @@ impl OperandPlan {
 }
 
 impl Channels {
+    #[inline]
     pub fn check(&self) -> Result<()> {
         let Self {
             head_dim,
@@ -143,13 +151,15 @@ impl Channels {
             block_pairs,
         } = *self;
         if pairs == 0 || pairs > head_dim.saturating_sub(start) / 2 {
-            bail!(
+            refuse!(
                 "rope: between 1 and head_dim / 2 pairs must turn, got {pairs} pairs from channel \
                  {start} of head_dim {head_dim}"
             )
         }
         if !pairs.is_multiple_of(block_pairs) {
-            bail!("rope: {pairs} pairs must divide into equal blocks, got blocks of {block_pairs}")
+            refuse!(
+                "rope: {pairs} pairs must divide into equal blocks, got blocks of {block_pairs}"
+            )
         }
         Ok(())
     }
@@ -169,7 +179,7 @@ pub(crate) fn check_positions(
 ) -> Result<()> {
     let ([batch, _, tokens, _], _) = describe(name, tensor, layout)?;
     if positions != tokens {
-        bail!(
+        refuse!(
             "rope: there must be one position for each token, got {positions} positions, and \
              {tokens} tokens in {name} {:?} read as {}",
             tensor.dims(),
@@ -177,7 +187,7 @@ pub(crate) fn check_positions(
         )
     }
     if rows != 1 && rows != batch {
-        bail!(
+        refuse!(
             "rope: the positions must have 1 row or one for each of the {batch} in the batch of \
              {name}, got {rows}"
         )
@@ -196,7 +206,7 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
         });
     }
     if head_dim != turn.channels.head_dim {
-        bail!(
+        refuse!(
             "rope: the last dimension of {} must be head_dim = {}, got {:?}",
             job.name,
             turn.channels.head_dim,
@@ -206,17 +216,18 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
     Ok(turn.channels)
 }
 
+#[inline]
 fn check_norm(job: &Job, norm: &Norm, head_dim: usize) -> Result<NormPlan> {
     let (name, weight, dtype) = (job.name, &norm.weight, job.src.dtype());
     if weight.dims() != [head_dim] {
-        bail!(
+        refuse!(
             "rope: the norm weight of {name} must have one value for each channel of a head, \
              [{head_dim}], got {:?}",
             weight.dims()
         )
     }
     if weight.dtype() != DType::F32 && weight.dtype() != dtype {
-        bail!(
+        refuse!(
             "rope: the norm weight of {name} must be f32 or have its dtype, {dtype:?}, got {:?}",
             weight.dtype()
         )
@@ -250,7 +261,7 @@ fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 
     };
     let (Some(dims), Some(strides)) = (reorder(tensor.dims(), 1), reorder(tensor.stride(), 0))
     else {
-        bail!(
+        refuse!(
             "rope: {name} must be {} under HeadLayout::{layout:?}, got {:?}",
             describe_layout(layout),
             tensor.dims()
@@ -265,7 +276,7 @@ fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 
 fn check_countable(name: &str, dims: &[usize]) -> Result<()> {
     let times = |count: usize, &dim: &usize| count.checked_mul(dim.max(1));
     if dims.iter().try_fold(1, times).is_none() {
-        bail!("rope: {name} has too many elements to count: {dims:?}")
+        refuse!("rope: {name} has too many elements to count: {dims:?}")
     }
     Ok(())
 }
@@ -274,7 +285,7 @@ fn check_countable(name: &str, dims: &[usize]) -> Result<()> {
 #[inline(always)]
 fn check_device(part: &str, name: &str, tensor: &Tensor, placed: &Tensor) -> Result<()> {
     if !tensor.device().same_device(placed.device()) {
-        bail!(
+        refuse!(
             "rope: {part}{name} must be on the rotation's device, {:?}, got {:?}",
             placed.device(),
             tensor.device()
@@ -286,7 +297,7 @@ fn check_device(part: &str, name: &str, tensor: &Tensor, placed: &Tensor) -> Res
 #[inline(always)]
 fn check_untracked(part: &str, name: &str, tensor: &Tensor) -> Result<()> {
     if tensor.track_op() {
-        bail!(
+        refuse!(
             "rope: writing into an existing tensor records no gradient, so {part}{name} must not \
              be a Var or be computed from one; a new tensor, as from `apply`, does record it"
         )

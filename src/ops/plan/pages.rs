@@ -1,8 +1,9 @@
 //! A destination in a paged cache, where a tensor of slots says which place each token takes.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
 use super::Strides;
+use crate::ops::error::refuse;
 
 /// The type of the slots in memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +55,7 @@ impl Pages {
                     (blocks, size, run, stride[3], stride[4])
                 }
             }
-            _ => bail!(
+            _ => refuse!(
                 "rope: the paged cache of {name} must be [blocks, block_size, {heads}, {head_dim}] \
                  or [blocks, block_size, {heads}, {head_dim} / x, x], got {:?}",
                 cache.dims()
@@ -65,7 +66,7 @@ impl Pages {
                 (stride.wrapping_mul(tokens), stride)
             }
             (dims, &[row, stride]) if dims == [batch, tokens] => (row, stride),
-            (dims, _) => bail!(
+            (dims, _) => refuse!(
                 "rope: {name} needs one slot for each token, as [{}] or [{batch}, {tokens}], got \
                  {dims:?}",
                 batch * tokens
@@ -80,7 +81,9 @@ impl Pages {
                 DType::U32 => SlotKind::U32,
                 DType::I32 => SlotKind::I32,
                 DType::I64 => SlotKind::I64,
-                other => bail!("rope: the slots of {name} must be u32, i32 or i64, got {other:?}"),
+                other => {
+                    refuse!("rope: the slots of {name} must be u32, i32 or i64, got {other:?}")
+                }
             },
             slot_offset: slots.layout().start_offset(),
             slot_batch_stride: if batch > 1 { slot_batch_stride } else { 0 },

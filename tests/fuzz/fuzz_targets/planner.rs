@@ -1,9 +1,11 @@
-//! Any views of shared buffers give an error that changes nothing, or the result of `apply`.
+//! Any views of shared buffers give an error that changes nothing, or the result in new tensors.
 #![no_main]
 
 use arbitrary::Arbitrary;
 use candle_core::{DType, Device, Result, Tensor};
-use candle_rope::{Frequencies, HeadLayout, Pairing, RotaryEmbedding};
+use candle_rope::{
+    Destination, Frequencies, HeadLayout, HeadNorm, Operand, Pairing, RotaryEmbedding,
+};
 
 #[derive(Arbitrary, Debug)]
 struct Input {
@@ -12,9 +14,26 @@ struct Input {
     pairs: u8,
     tokens_first: bool,
     position: u64,
-    into: bool,
     sizes: [u8; 4],
-    views: [View; 3],
+    operands: [Plan; 3],
+}
+
+#[derive(Arbitrary, Debug)]
+struct Plan {
+    source: View,
+    is_copied: bool,
+    /// Where in the first buffer its weight begins.
+    norm: Option<u8>,
+    target: Target,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Target {
+    New,
+    InPlace,
+    View(View),
+    /// With the slots, and the run that channels are packed in.
+    Pages(View, [i8; 8], Option<u8>),
 }
 
 #[derive(Arbitrary, Debug)]
@@ -57,13 +76,22 @@ impl View {
     }
 }
 
-fn values(x: &Tensor) -> Vec<f64> {
+/// As bits, with one for all NaNs.
+fn values(x: &Tensor) -> Vec<u64> {
     if x.elem_count() == 0 {
         return Vec::new();
     }
-    x.flatten_all()
-        .and_then(|x| x.to_dtype(DType::F64)?.to_vec1())
-        .unwrap()
+    let values = x
+        .flatten_all()
+        .and_then(|x| x.to_dtype(DType::F64)?.to_vec1());
+    let bits = |value: f64| {
+        if value.is_nan() {
+            u64::MAX
+        } else {
+            value.to_bits()
+        }
+    };
+    values.unwrap().into_iter().map(bits).collect()
 }
 
 fn run(input: &Input) -> Result<()> {
@@ -78,8 +106,12 @@ fn run(input: &Input) -> Result<()> {
     let len = 255 + dims.iter().product::<usize>();
     let buffer = || Tensor::arange(0f32, len as f32, &Device::Cpu)?.to_dtype(dtype);
     let buffers = [buffer()?, buffer()?];
-    let [q, k, slot] = input.views.each_ref().map(|view| view.of(&buffers, dims));
-    let (q, k, slot) = (q?, k?, slot?);
+    let sources = input
+        .operands
+        .iter()
+        .map(|plan| plan.source.of(&buffers, dims));
+    let sources = sources.collect::<Result<Vec<_>>>()?;
+    let q = &sources[0];
 
     let pairs = usize::from(input.pairs % 36);
     let frequencies = Frequencies::new(vec![0.37; pairs])?;
@@ -95,22 +127,61 @@ fn run(input: &Input) -> Result<()> {
     let ids = Tensor::full(input.position as i64, (2, 1, tokens), &Device::Cpu)?;
     let rotation = rope.with_layout(layout).at(&ids)?;
 
+    let (mut norms, mut targets) = (Vec::new(), Vec::new());
+    for (plan, source) in input.operands.iter().zip(&sources) {
+        let norm = |at: u8| HeadNorm::rms(&buffers[0].narrow(0, at.into(), source.dim(3)?)?, 0.1);
+        norms.push(plan.norm.map(norm).transpose()?);
+        targets.push(match &plan.target {
+            Target::New => None,
+            Target::InPlace => Some((source.clone(), None)),
+            Target::View(view) => Some((view.of(&buffers, dims)?, None)),
+            Target::Pages(view, slots, run) => {
+                let mut cache = view.of(&buffers, dims)?;
+                if let Some(run) = run.map(|run| usize::from(run % 8) + 1) {
+                    cache = cache.unfold(3, run, run)?;
+                }
+                let slots = Tensor::new(&slots.map(|slot| i64::from(slot % 9)), &Device::Cpu)?;
+                Some((cache, Some(slots.narrow(0, 0, q.dim(0)? * tokens)?)))
+            }
+        });
+    }
+    let operands = [0, 1, 2].map(|i| {
+        let operand = match input.operands[i].is_copied {
+            true => Operand::copied(&sources[i]),
+            false => Operand::rotated(&sources[i]),
+        };
+        norms[i]
+            .as_ref()
+            .map_or(operand, |norm| operand.with_norm(norm))
+    });
+
     let before = buffers.each_ref().map(values);
-    let wanted = rotation.apply(&q, &k);
-    let got = if input.into {
-        rotation.apply_into(&q, &k, &slot).map(|q| (q, slot))
-    } else {
-        rotation.apply_in_place(&q, &k).map(|()| (q, k))
+    let wanted = rotation.run(operands);
+    let got = rotation.run([0, 1, 2].map(|i| match &targets[i] {
+        None => operands[i],
+        Some((view, None)) => operands[i].to(Destination::view(view)),
+        Some((cache, Some(slots))) => operands[i].to(Destination::paged(cache, slots)),
+    }));
+    let Ok(got) = got else {
+        assert_eq!(buffers.each_ref().map(values), before);
+        return Ok(());
     };
-    match got {
-        Ok((q, k)) => {
-            let (wanted_q, wanted_k) = wanted.unwrap();
-            assert_eq!(
-                (values(&q), values(&k)),
-                (values(&wanted_q), values(&wanted_k))
-            );
+    for ((got, wanted), target) in got.iter().zip(wanted.unwrap()).zip(&targets) {
+        let Some((_, Some(slots))) = target else {
+            assert_eq!(values(got), values(&wanted));
+            continue;
+        };
+        let by_token = wanted.transpose(1, if input.tokens_first { 1 } else { 2 })?;
+        let (stored, wanted) = (values(got), values(&by_token));
+        let width = wanted.len() / slots.elem_count().max(1);
+        for (token, slot) in slots.to_vec1::<i64>()?.into_iter().enumerate() {
+            if let Ok(slot) = usize::try_from(slot) {
+                assert_eq!(
+                    stored[slot * width..][..width],
+                    wanted[token * width..][..width]
+                );
+            }
         }
-        Err(_) => assert_eq!(buffers.each_ref().map(values), before),
     }
     Ok(())
 }
