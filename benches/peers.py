@@ -6,6 +6,7 @@ token-major memory, with its cos/sin rows ready, and its result is checked befor
 
 import argparse
 import itertools
+import os
 import resource
 import statistics
 import subprocess
@@ -131,9 +132,11 @@ def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[
     return {name: measure(call, device) for name, call in peers.items()}
 
 
-def time_ours(command: list[str], call: str, row: str) -> float:
+def time_ours(command: list[str], call: str, row: str, preload: Path | None = None) -> float:
+    environment = os.environ | ({"LD_PRELOAD": str(preload)} if preload else {})
+    arguments = [*command, f"| {call} {row}"]
     table = subprocess.run(
-        [*command, f"| {call} {row}"], check=True, stdout=subprocess.PIPE, text=True
+        arguments, check=True, stdout=subprocess.PIPE, text=True, env=environment
     )
     return float(table.stdout.splitlines()[-1].split("|")[5])
 
@@ -142,6 +145,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     parser.add_argument("--binary", type=Path, help="a built benchmark, to run instead of cargo")
+    parser.add_argument(
+        "--preload", type=Path, help="an allocator for our new tensors, such as libmimalloc.so"
+    )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     args = parser.parse_args()
     features = {"cpu": "", "cuda": "cuda", "mps": "metal"}[args.device]
     cargo = ["cargo", "bench", "--quiet", "--bench", "rope", "--features", features, "--"]
@@ -149,19 +156,19 @@ def main() -> None:
     sizes = [1, 16, 512, 4096] + ([] if args.device == "cpu" else [8192, 65536])
 
     print(
-        "| dtype | pairing | tokens | new, µs | in place, µs | eager / new | compile / new "
-        "| compile / in place | compile's page faults | ONNX Runtime / in place |\n"
+        "| dtype | pairing | tokens | new, µs | reused, µs | eager / new | compile / new "
+        "| compile's page faults | compile / reused | ONNX Runtime / reused |\n"
         "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|"
     )
-    for dtype, pairing, tokens in itertools.product(DTYPES, ["half", "interleaved"], sizes):
+    for dtype, pairing, tokens in itertools.product(args.dtypes, ["half", "interleaved"], sizes):
         row = f"| {dtype} | {pairing} | {tokens} |"
-        new, in_place = (time_ours(command, call, row) for call in ("new", "in place"))
+        new = time_ours(command, "new", row, args.preload)
+        reused = time_ours(command, "reused", row)
         peers = time_peers(dtype, pairing == "interleaved", tokens, args.device)
         eager, compiled = peers["eager"].microseconds, peers["compile"].microseconds
-        cells = [f"{ours:.2f}" for ours in (new, in_place)]
-        cells += [f"{ratio:.1f}" for ratio in (eager / new, compiled / new, compiled / in_place)]
-        cells += [f"{peers['compile'].page_faults:.0f}"]
-        cells += [f"{peers['onnx'].microseconds / in_place:.1f}" if "onnx" in peers else "-"]
+        cells = [f"{value:.2f}" for value in (new, reused, eager / new, compiled / new)]
+        cells += [f"{peers['compile'].page_faults:.0f}", f"{compiled / reused:.2f}"]
+        cells += [f"{peers['onnx'].microseconds / reused:.2f}" if "onnx" in peers else "-"]
         print(row, " | ".join(cells), "|", flush=True)
 
 

@@ -249,8 +249,7 @@ impl Rotation {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn apply_in_place(&self, q: &Tensor, k: &Tensor) -> Result<()> {
-        self.run_jobs([Job::rotated("q", q).to(q), Job::rotated("k", k).to(k)])
-            .map(drop)
+        self.write([Job::rotated("q", q).to(q), Job::rotated("k", k).to(k)])
     }
 
     /// [`apply_in_place`](Self::apply_in_place) for one tensor.
@@ -282,22 +281,33 @@ impl Rotation {
 
     /// Writes rotated `x` into `destination`, under the rules of [`apply_into`](Self::apply_into).
     pub fn apply_one_into(&self, x: &Tensor, destination: &Tensor) -> Result<()> {
-        self.run_jobs([Job::rotated("x", x).to(destination)])
-            .map(drop)
+        self.write([Job::rotated("x", x).to(destination)])
     }
 
     fn run_jobs<const N: usize>(&self, jobs: [Job; N]) -> Result<[Tensor; N]> {
+        let (turn, table) = self.prepare(&jobs)?;
+        ops::rotate(&turn, table, jobs)
+    }
+
+    fn write<const N: usize>(&self, jobs: [Job; N]) -> Result<()> {
+        let (turn, table) = self.prepare(&jobs)?;
+        ops::write(&turn, table, jobs)
+    }
+
+    /// Guards the embedding's cache from these jobs, and picks the table for their dtype.
+    #[inline]
+    fn prepare(&self, jobs: &[Job]) -> Result<(Turn, &Tensor)> {
         if let Some(cache) = self.source.as_ref().and_then(|s| s.other_cache.as_ref()) {
-            ops::protect_cache(cache, &jobs)?;
-        }
-        if jobs.first().is_none_or(|job| job.src.dtype() != DType::F64) {
-            return ops::rotate(&self.turn, &self.table, jobs);
+            ops::protect_cache(cache, jobs)?;
         }
         let mut turn = self.turn;
+        if jobs.first().is_none_or(|job| job.src.dtype() != DType::F64) {
+            return Ok((turn, &self.table));
+        }
         if let Window::Tokens { first, .. } = &mut turn.window {
             *first = 0;
         }
-        ops::rotate(&turn, self.table_f64()?, jobs)
+        Ok((turn, self.table_f64()?))
     }
 
     fn table_f64(&self) -> Result<&Tensor> {

@@ -39,14 +39,31 @@ pub(crate) fn rotate<const N: usize>(
     table: &Tensor,
     jobs: [Job; N],
 ) -> Result<[Tensor; N]> {
-    rotate_with(turn, table, jobs, |plan, buffers| match table.device() {
+    rotate_with(turn, table, jobs, |plan, buffers| {
+        dispatch(table.device(), plan, buffers)
+    })
+}
+
+/// [`rotate`] for jobs that all have destinations, which spares one token the cost of returning them.
+pub(crate) fn write<const N: usize>(turn: &Turn, table: &Tensor, jobs: [Job; N]) -> Result<()> {
+    check_and_run(
+        turn,
+        table,
+        &jobs,
+        &mut [const { None }; N],
+        &|plan, buffers| dispatch(table.device(), plan, buffers),
+    )
+}
+
+fn dispatch(device: &Device, plan: &Plan, buffers: &mut Buffers) -> Result<()> {
+    match device {
         Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => cuda::rotate(device, &cuda::LIMITS, plan, buffers),
         #[cfg(feature = "metal")]
         Device::Metal(device) => metal::rotate(device, &metal::LIMITS, plan, buffers),
         device => missing_back_end(device),
-    })
+    }
 }
 
 fn rotate_with<const N: usize>(

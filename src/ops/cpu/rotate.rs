@@ -17,10 +17,18 @@ use super::vector::{Element, Float};
 use crate::ops::plan::{Format, OperandPlan, Plan, Strides, buffer};
 use crate::ops::storage::Buffers;
 
-const BAND_TOKENS: usize = 8;
+const MAX_BAND_TOKENS: usize = 8;
 /// Elements of scratch memory that fit on the stack: a band of the widest heads in use.
 const STACK_WEIGHTS: usize = 512;
-const STACK_TILE: usize = BAND_TOKENS * STACK_WEIGHTS;
+const STACK_TILE: usize = MAX_BAND_TOKENS * STACK_WEIGHTS;
+
+/// Few enough that a tile stays in the first-level cache from its norm to its last channel.
+const fn band_tokens<T>() -> usize {
+    match size_of::<T>() {
+        2 => MAX_BAND_TOKENS,
+        _ => MAX_BAND_TOKENS / 2,
+    }
+}
 
 pub(in crate::ops) fn rotate(level: Level, plan: &Plan, buffers: &mut Buffers) -> Result<()> {
     let addresses = &addresses(buffers);
@@ -51,7 +59,7 @@ unsafe fn run<T: Element>(level: Level, plan: &Plan, addresses: &Addresses) {
         .map(|x| plan.batch * plan.tokens * x.heads * x.channels.head_dim)
         .fold(0, usize::saturating_add)
         .saturating_mul(size_of::<T>());
-    let bands = plan.batch * plan.tokens.div_ceil(BAND_TOKENS);
+    let bands = plan.batch * plan.tokens.div_ceil(band_tokens::<T>());
     for_ranges(bands, bytes, |bands| {
         for (index, operand) in plan.operands.iter().enumerate() {
             if operand.heads > 0 {
@@ -140,8 +148,8 @@ impl Walk<'_> {
             run,
             run_stride,
         };
-        let tokens = BAND_TOKENS.min(self.plan.tokens);
-        let heads = (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / BAND_TOKENS);
+        let tokens = band_tokens::<T>().min(self.plan.tokens);
+        let heads = (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / MAX_BAND_TOKENS);
         with_scratch::<T, STACK_TILE>(heads * tokens * head_dim, |first| {
             let scratch = Heads {
                 first,
@@ -180,7 +188,7 @@ impl Walk<'_> {
     fn heads_per_tile(&self) -> usize {
         // Heads that lie far apart tend to share a set of the cache, which has room for eight.
         match [self.operand.src, self.operand.dst].map(|strides| self.is_head_major(strides)) {
-            [false, false] => MAX_HEADS / BAND_TOKENS,
+            [false, false] => MAX_HEADS / MAX_BAND_TOKENS,
             [true, true] => 4,
             _ => 8,
         }
@@ -208,10 +216,13 @@ impl Walk<'_> {
             // SAFETY: the type's contract.
             unsafe { Slots::new(pages, addresses.of(buffer::SLOTS[self.index])) }
         });
-        let bands_per_row = plan.tokens.div_ceil(BAND_TOKENS);
+        let bands_per_row = plan.tokens.div_ceil(band_tokens::<T>());
         for band in bands {
-            let (batch, mut token) = (band / bands_per_row, band % bands_per_row * BAND_TOKENS);
-            let end = plan.tokens.min(token + BAND_TOKENS);
+            let (batch, mut token) = (
+                band / bands_per_row,
+                band % bands_per_row * band_tokens::<T>(),
+            );
+            let end = plan.tokens.min(token + band_tokens::<T>());
             while token < end {
                 let run = match &slots {
                     Some(slots) => slots.run(batch, token..end),

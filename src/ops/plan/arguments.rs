@@ -14,7 +14,7 @@ impl Plan {
             refuse!("rope: `run` takes 1 to 3 operands, got {}", jobs.len())
         }
         turn.channels.check()?;
-        let (first, pairs) = (&jobs[0], turn.channels.pairs);
+        let first = &jobs[0];
         let dtype = first.src.dtype();
         let Some(format) = Format::of(dtype) else {
             refuse!(
@@ -23,9 +23,19 @@ impl Plan {
             )
         };
 
-        let mut batch_and_tokens = None;
-        let mut operands = [OperandPlan::default(); OPERANDS];
-        for (operand, job) in operands.iter_mut().zip(jobs) {
+        let ([batch, _, tokens, _], _) = describe(first.name, first.src, turn.layout)?;
+        let mut plan = Self {
+            format,
+            operands: Default::default(),
+            batch,
+            tokens,
+            cos_offset: 0,
+            sin_offset: 0,
+            table_batch_stride: 0,
+            table_token_stride: 0,
+            scales: [turn.cos_scale, turn.sin_scale],
+        };
+        for (operand, job) in plan.operands.iter_mut().zip(jobs) {
             let (name, src) = (job.name, job.src);
             if src.dtype() != dtype {
                 refuse!(
@@ -37,7 +47,7 @@ impl Plan {
             check_device("", name, src, table)?;
             let (dims, strides) = describe(name, src, turn.layout)?;
             operand.channels = channels(job, dims[3], turn)?;
-            if *batch_and_tokens.get_or_insert((dims[0], dims[2])) != (dims[0], dims[2]) {
+            if (batch, tokens) != (dims[0], dims[2]) {
                 refuse!(
                     "rope: {} and {name} must have the same batch size and token count as {}, got \
                      {:?} and {:?}",
@@ -55,8 +65,14 @@ impl Plan {
             }
             operand.set_destination(job, dims, turn.layout)?;
         }
+        plan.set_table(turn, table, first)?;
+        Ok(plan)
+    }
 
-        let (batch, tokens) = batch_and_tokens.unwrap_or_default();
+    /// Checks that the table has a row for each token of the `first` job.
+    #[inline(always)]
+    fn set_table(&mut self, turn: &Turn, table: &Tensor, first: &Job) -> Result<()> {
+        let (batch, tokens, pairs) = (self.batch, self.tokens, turn.channels.pairs);
         let &[planes, table_batch, rows, table_pairs] = table.dims() else {
             refuse!(
                 "rope: a table must have 4 dimensions, got {:?}",
@@ -69,7 +85,7 @@ impl Plan {
         };
         if (planes, table_pairs) != (2, pairs)
             || rows_read > rows.saturating_sub(first_row)
-            || table.dtype() != table_dtype(dtype)
+            || table.dtype() != table_dtype(first.src.dtype())
             || !table.is_contiguous()
         {
             refuse!("rope: {turn:?} cannot read the table {:?}", table.layout())
@@ -77,18 +93,11 @@ impl Plan {
         if positions != tokens || (table_batch != 1 && table_batch != batch) {
             check_positions(first.name, first.src, turn.layout, [table_batch, positions])?;
         }
-        let cos_offset = table.layout().start_offset() + first_row * pairs;
-        Ok(Self {
-            format,
-            operands,
-            batch,
-            tokens,
-            cos_offset,
-            sin_offset: cos_offset + table_batch * rows * pairs,
-            table_batch_stride: if table_batch == 1 { 0 } else { rows * pairs },
-            table_token_stride,
-            scales: [turn.cos_scale, turn.sin_scale],
-        })
+        self.cos_offset = table.layout().start_offset() + first_row * pairs;
+        self.sin_offset = self.cos_offset + table_batch * rows * pairs;
+        self.table_batch_stride = if table_batch == 1 { 0 } else { rows * pairs };
+        self.table_token_stride = table_token_stride;
+        Ok(())
     }
 }
 

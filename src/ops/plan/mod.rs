@@ -49,7 +49,6 @@ impl Format {
 
 /// Where a tensor's elements are, in elements. A dimension of size 1 has stride 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[repr(C)]
 pub(super) struct Strides {
     pub offset: usize,
     pub batch: usize,
