@@ -16,3 +16,8 @@ pub const AXES_DIMS: Key = "axes_dims";
 pub const PAIRING: Key = "pairing";
 pub const DIRECTION: Key = "direction";
 pub const ROTARY_SLICE: Key = "rotary_slice";
+
+/// These go with any rope type. See `scaling::extras`.
+pub const DIVISORS: Key = "frequency_factors";
+pub const LONG_DIVISORS: Key = "long_frequency_factors";
+pub const ATTENTION_MULTIPLIER: Key = "attention_multiplier";

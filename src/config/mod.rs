@@ -2,7 +2,7 @@
 //!
 //! | Step | Module | Turns | Into |
 //! |---|---|---|---|
-//! | gather | `json` | a file | `Stated`: every value on offer, for each class of layers |
+//! | gather | `json`, `gguf` | a file | `Stated`: every value on offer, for each class of layers |
 //! | choose | `choose` | that and the overrides | `Choices`: the value that counts for each key |
 //! | build | `build`, `axes`, `scaling` | those values | a `Spec` |
 //!
@@ -14,6 +14,7 @@ mod choices;
 mod choose;
 mod convention;
 mod field;
+mod gguf;
 mod json;
 mod keys;
 mod limits;

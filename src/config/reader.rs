@@ -1,5 +1,6 @@
 //! The choices that have to be made before a file can be read.
 
+use std::io::{Read, Seek};
 use std::sync::Arc;
 
 use candle_core::Result;
@@ -7,12 +8,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::convention::Tower;
+use super::gguf::file::GgufFile;
 use super::json::document::Document;
 use super::limits::MAX_BYTES;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
 use super::request::{Request, Source};
 use super::rope_config::RopeConfig;
+use crate::Pairing;
 
 /// Reads a `config.json` where [`RopeConfig::from_json`] is not enough.
 ///
@@ -62,6 +65,13 @@ impl ConfigReader {
         self
     }
 
+    /// States which two channels turn together. With this, a GGUF file of an unknown architecture
+    /// is read as one whose layers all rotate alike.
+    pub fn pairing(mut self, pairing: Pairing) -> Self {
+        self.overrides.pairing = Some(pairing);
+        self
+    }
+
     /// Like [`RopeConfig::with_parameters`], but also for a file that is incomplete without them.
     pub fn parameters(mut self, parameters: RopeParameters) -> Self {
         self.overrides.add_parameters(parameters);
@@ -98,6 +108,23 @@ impl ConfigReader {
         self.run(Source::Json(Arc::new(Document::parse(json.as_ref())?)))
     }
 
+    /// Like [`RopeConfig::from_gguf`]. A [`convention`](Self::convention) is then the name of a
+    /// GGUF architecture.
+    pub fn read_gguf(&self, file: impl Read + Seek) -> Result<RopeConfig> {
+        self.read_gguf_parts([file])
+    }
+
+    /// Reads a model that is split into several GGUF files, given in any order.
+    ///
+    /// The first part has the metadata, but the factor tensors may be in any. If they might be in
+    /// one that is not given, this fails.
+    pub fn read_gguf_parts<R: Read + Seek>(
+        &self,
+        parts: impl IntoIterator<Item = R>,
+    ) -> Result<RopeConfig> {
+        self.run(Source::Gguf(Arc::new(GgufFile::read(parts)?)))
+    }
+
     fn run(&self, source: Source) -> Result<RopeConfig> {
         let Self {
             overrides,
@@ -119,6 +146,28 @@ impl RopeConfig {
     /// missing or bad value. [`ConfigReader`] reads vision towers and unknown models.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         ConfigReader::new().read(json)
+    }
+
+    /// Reads a GGUF file, and gives the rotation for the channel order of its own weights.
+    ///
+    /// Only the header and the small factor tensors are read, so the size of the file and the types
+    /// of its weights do not matter. Reading begins at the start of the file, and its position is
+    /// put back afterwards, so this works before or after Candle's `Content::read`.
+    ///
+    /// ```no_run
+    /// use candle_core::quantized::gguf_file::Content;
+    /// use candle_rope::RopeConfig;
+    ///
+    /// let mut file = std::fs::File::open("model.gguf")?;
+    /// let content = Content::read(&mut file)?;
+    /// let config = RopeConfig::from_gguf(&mut file)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    ///
+    /// Fails on a damaged file, on an architecture that is unknown or has no RoPE, and on a missing
+    /// or bad value. [`ConfigReader`] reads unknown architectures and split models.
+    pub fn from_gguf(file: impl Read + Seek) -> Result<Self> {
+        ConfigReader::new().read_gguf(file)
     }
 
     /// Parses a file once, into your own type and into its rotation.

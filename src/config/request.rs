@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::build::{Built, build};
 use super::choose::choose;
+use super::gguf::{self, file::GgufFile};
 use super::json::{self, document::Document};
 use super::keys::Key;
 use super::overrides::Overrides;
@@ -29,6 +30,7 @@ pub enum Source {
     /// There is no file.
     Code,
     Json(Arc<Document>),
+    Gguf(Arc<GgufFile>),
 }
 
 #[derive(Debug)]
@@ -81,6 +83,7 @@ impl Request {
         match &self.source {
             Source::Code => json::gather(None, &self.overrides),
             Source::Json(document) => json::gather(Some(document), &self.overrides),
+            Source::Gguf(file) => gguf::gather(file, &self.overrides),
         }
     }
 }

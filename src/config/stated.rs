@@ -93,6 +93,8 @@ pub struct Rules {
     pub scales_softmax: bool,
     /// Whether `dynamic` starts at a stated trained length, and not at the advertised one.
     pub dynamic_starts_at_trained_len: bool,
+    /// Whether the square of the attention factor scales the softmax too.
+    pub attention_factor_scales_softmax: bool,
     /// Whether cyclic sections have to add up, as those of the other layouts do.
     pub sections_must_add_up: bool,
     /// Whether the reference implementation rotates the whole head unless there is scaling.
@@ -197,6 +199,7 @@ impl Rules {
         may_be_axial: false,
         needs_mscales: false,
         scales_softmax: false,
+        attention_factor_scales_softmax: false,
         dynamic_starts_at_trained_len: false,
         sections_must_add_up: false,
         unscaled_is_whole_upstream: false,

@@ -17,6 +17,9 @@ pub struct Document {
 
 impl Document {
     pub fn parse(json: &[u8]) -> Result<Self> {
+        if json.starts_with(b"GGUF") {
+            bail!("a config must be JSON, got a GGUF file: read it with RopeConfig::from_gguf")
+        }
         if json.len() > MAX_BYTES {
             let (limit, got) = (MAX_BYTES >> 20, json.len());
             bail!("a config may be at most {limit} MiB, got {got} bytes or more")

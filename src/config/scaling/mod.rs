@@ -1,5 +1,6 @@
 //! The rope types. A new one is a row here, with its reader, and its maths in `frequencies`.
 
+mod extras;
 mod readers;
 
 use candle_core::Result;
@@ -98,10 +99,11 @@ impl RopeType {
     }
 
     pub fn read(&self, choices: &mut Choices, base: &Base) -> Result<Scaled> {
-        match self.reader {
-            None => Ok(Scaled::none()),
-            Some(read) => read(choices, base)?.with_model_factors(choices, base),
-        }
+        let scaled = match self.reader {
+            None => Scaled::none(),
+            Some(read) => read(choices, base)?.with_model_factors(choices, base)?,
+        };
+        extras::add(scaled, choices, base)
     }
 }
 

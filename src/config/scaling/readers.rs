@@ -6,7 +6,7 @@ use candle_core::Result;
 
 use crate::config::choices::Choices;
 use crate::config::field::Field;
-use crate::config::keys::{MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
+use crate::config::keys::{Key, MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
 use crate::config::limits::MAX_HEAD_DIM;
 use crate::config::report::Origin;
 use crate::config::value::number;
@@ -177,18 +177,8 @@ fn yarn_attention_factor(choices: &mut Choices, factor: f64) -> Result<f64> {
 }
 
 pub fn longrope(choices: &mut Choices, base: &Base) -> Result<Scaled> {
-    let pairs = base.rotary_dim.div_ceil(2);
-    let mut read = |key| {
-        let field = choices.require(key)?;
-        match divisors(&field)? {
-            divisors if divisors.len() == pairs => Ok(divisors),
-            divisors => Err(field.error(format_args!(
-                "must have an entry for each of the {pairs} rotated pairs, got {}",
-                divisors.len()
-            ))),
-        }
-    };
-    let (short, long) = (read("short_factor")?, read("long_factor")?);
+    let short = pair_divisors(choices, "short_factor", base)?;
+    let long = pair_divisors(choices, "long_factor", base)?;
     let threshold = trained_len(choices, base)?;
     let attention_factor = if has_mscales(choices, base) {
         1.0
@@ -204,6 +194,18 @@ pub fn longrope(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         long,
     };
     Ok(Scaled::new(LongRope { divisors }, attention_factor))
+}
+
+/// A required list with a divisor for each rotated pair.
+pub fn pair_divisors(choices: &mut Choices, key: Key, base: &Base) -> Result<Vec<f64>> {
+    let (field, pairs) = (choices.require(key)?, base.rotary_dim.div_ceil(2));
+    match divisors(&field)? {
+        divisors if divisors.len() == pairs => Ok(divisors),
+        divisors => Err(field.error(format_args!(
+            "must have an entry for each of the {pairs} rotated pairs, got {}",
+            divisors.len()
+        ))),
+    }
 }
 
 pub fn divisors(field: &Field) -> Result<Vec<f64>> {
@@ -265,7 +267,7 @@ fn softmax_scale_factor(choices: &mut Choices) -> Result<f64> {
     Ok(1.0)
 }
 
-fn trained_len(choices: &mut Choices, base: &Base) -> Result<usize> {
+pub fn trained_len(choices: &mut Choices, base: &Base) -> Result<usize> {
     let Some(max_len) = base.max_len else {
         return choices.require(TRAINED_LEN)?.count();
     };

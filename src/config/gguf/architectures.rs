@@ -1,0 +1,142 @@
+//! Every `general.architecture` of llama.cpp at commit f5e6915c, and how it rotates.
+
+use super::row::Factors::{AllLayers, GlobalLayers, RequiredInGlobalLayers};
+use super::row::SlidingBase::{Global, Own, OwnOrDefault, OwnOrGlobal};
+use super::row::SlidingScaling::{Plain, Scaled, Unscaled};
+use super::row::When::{NotCompressed, UnlessWindowIsZero, WithLayers, WithWindow};
+use super::row::{Architecture, Scaling, Sections, Sliding, Unrotated, Width};
+use crate::MropeLayout;
+
+const HALF: Architecture = Architecture::HALF;
+const INTERLEAVED: Architecture = Architecture::INTERLEAVED;
+const LLAMA: Architecture = INTERLEAVED.factors(AllLayers);
+const LATENT: Architecture = INTERLEAVED.width(Width::Latent);
+const CYCLIC: Architecture = HALF.sections(Sections::Required(MropeLayout::Cyclic));
+
+const FLAGS: Sliding = Sliding::FLAGS;
+const GLOBAL: &[Unrotated] = &[Unrotated::Global];
+const LINEAR_ATTENTION: &[Unrotated] = &[Unrotated::Recurrent(Some(4))];
+
+const INDEXER: &str = "the attention's indexer pairs its own q and k half-split";
+const TURNED_BACK: &str = "the model also turns the output of attention back by the query's angle";
+const TEMPERATURE: &str =
+    "the model may also scale q by its position, which is not part of the rotation";
+
+const fn period(period: usize) -> Sliding {
+    Sliding::period(period)
+}
+
+/// Each row has the names that share it.
+#[rustfmt::skip]
+const ROTATED: &[(&str, Architecture)] = &[
+    // Every layer rotates alike.
+    ("bailingmoe2 bitnet codeshell dbrx dots1 dream eurobert falcon-h1 grovemoe hrm_text \
+      hunyuan-moe hy_v3 jais2 jina-bert-v3 llada-moe minimax-m2 minimax-m3 nemotron nomic-bert \
+      nomic-bert-moe olmoe openelm pangu-embedded qwen qwen2 qwen2moe qwen3 qwen3moe rnd1 seed_oss \
+      starcoder2 talkie vllm-decision2 zaya1", HALF),
+    ("falcon gemma gptneox orion phi2 plamo stablelm", HALF.loses_base()),
+    ("arctic bailingmoe chameleon chatglm command-r deepseek ernie4_5 ernie4_5-moe internlm2 llada \
+      maincoder moshi neo-bert olmo pockettts tiny-voca xverse", INTERLEAVED),
+    ("arcee deci eagle3 granitemoe llama llama-embed minicpm nanbeige", LLAMA),
+    ("apertus exaone phi3", HALF.factors(AllLayers)),
+    ("phimoe", HALF.factors(AllLayers).reminder("the converter drops short_mscale and long_mscale")),
+    ("mistral3", LLAMA.scaling(Scaling::Mistral).reminder(TEMPERATURE)),
+    ("grok", HALF.scaling(Scaling::Grok)),
+    ("k2-horizon", HALF.scaling(Scaling::Betas)),
+    ("hunyuan-dense", HALF.scaling(Scaling::Alpha)),
+    ("cogvlm", HALF.scaling(Scaling::NorBase)),
+    ("deepseek2-ocr", HALF.scaling(Scaling::Never).width(Width::WholeHead)),
+
+    // Latent attention.
+    ("hy_v4 plm", LATENT),
+    ("deepseek2", LATENT.scaling(Scaling::DeepSeek2)),
+    ("deepseek32", LATENT.scaling(Scaling::DeepSeek).reminder(INDEXER)),
+    ("mistral4 xing4_0", LATENT.scaling(Scaling::DeepSeek)),
+    ("glm-dsa", LATENT.scaling(Scaling::Glm)),
+    ("minicpm3", HALF.width(Width::Latent).factors(AllLayers).loses_base()),
+    ("mistral-large4", LATENT.factors(AllLayers).scaling(Scaling::MistralLarge).unrotated(&[Unrotated::ByPattern])),
+    ("bailingmoe3", LATENT.sections(Sections::Optional).unrotated(&[Unrotated::WithoutKeys])),
+    ("dots3note", LATENT.sliding(FLAGS.turns(Own, Scaled)).reminder(INDEXER)),
+
+    // MRoPE.
+    ("paddleocr qwen2vl", HALF.sections(Sections::Required(MropeLayout::Contiguous))),
+    ("qwen3tts qwen3vl qwen3vlmoe", CYCLIC),
+    ("clef qwen35 qwen35moe qwen4exp", CYCLIC.unrotated(LINEAR_ATTENTION)),
+    ("glm4", INTERLEAVED.sections(Sections::Optional)),
+    ("glm4moe", HALF.sections(Sections::Optional)),
+    ("hunyuan_vl", HALF.sections(Sections::Optional).scaling(Scaling::Alpha)),
+
+    // Sliding layers have a rotation of their own.
+    ("gemma2", HALF.sliding(period(2).turns(OwnOrGlobal, Scaled)).loses_base()),
+    ("gpt-oss", HALF.sliding(period(2).turns(OwnOrGlobal, Scaled))),
+    ("spark2_5", HALF.sliding(FLAGS.turns(OwnOrGlobal, Scaled))),
+    ("gemma3", HALF.sliding(period(6).when(WithWindow).turns(OwnOrDefault, Unscaled))),
+    ("gemma3n", HALF.sliding(period(5).turns(OwnOrDefault, Unscaled))),
+    ("gemma-embedding gemma-embedding2", HALF.sliding(period(6).turns(OwnOrDefault, Unscaled))),
+    ("gemma4 gemma4-assistant", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled)).factors(RequiredInGlobalLayers)),
+    ("mimo2", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled))),
+    ("modern-bert", HALF.sliding(period(3).global_first().when(WithWindow).turns(OwnOrDefault, Unscaled))),
+    ("plamo3", HALF.sliding(period(8).when(WithWindow).turns(OwnOrDefault, Unscaled))),
+    ("olmo2", HALF.sliding(period(4).when(WithWindow).turns(Global, Plain))),
+    ("mellum", HALF.sliding(period(4).when(WithWindow).turns(OwnOrGlobal, Plain))),
+    ("laguna", HALF.sliding(period(4).global_first().when(WithWindow).turns(OwnOrGlobal, Plain)).scaling(Scaling::Betas)),
+    ("step35", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled)).factors(GlobalLayers).width(Width::HalvedInGlobalLayers)),
+    ("deepseek4 deepseek41", INTERLEAVED.sliding(FLAGS.when(NotCompressed).turns(Global, Plain)).scaling(Scaling::Compressed).width(Width::Trailing).reminder(TURNED_BACK)),
+    ("lfm3", HALF.sliding(FLAGS.turns(Own, Unscaled)).factors(RequiredInGlobalLayers).unrotated(&[Unrotated::WithoutKeys])),
+
+    // Only sliding layers rotate.
+    ("cohere2 limite", INTERLEAVED.sliding(period(4)).unrotated(GLOBAL)),
+    ("cohere2moe", INTERLEAVED.sliding(period(4).global_first()).unrotated(&[Unrotated::GlobalAfterDense])),
+    ("exaone-moe", HALF.factors(AllLayers).sliding(period(4)).unrotated(GLOBAL)),
+    ("exaone4", HALF.factors(AllLayers).sliding(period(4).when(WithLayers(64))).unrotated(GLOBAL)),
+    ("kolibri1 maion-coder", HALF.sliding(FLAGS).unrotated(GLOBAL)),
+    ("beam maple", HALF.sliding(FLAGS.turns(OwnOrGlobal, Scaled)).unrotated(GLOBAL)),
+    ("muse-glimmer", INTERLEAVED.sliding(period(4).turns(OwnOrGlobal, Unscaled)).unrotated(GLOBAL)),
+    ("muse-spark", INTERLEAVED.sliding(FLAGS.turns(Own, Unscaled)).unrotated(GLOBAL)),
+
+    // Other layers are left out.
+    ("smollm3", INTERLEAVED.unrotated(&[Unrotated::EveryFourth])),
+    ("afmoe", HALF.sliding(period(4).when(WithWindow).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::EveryFourth])),
+    ("llama4", LLAMA.sliding(period(4).when(UnlessWindowIsZero).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::EveryFourthIfSliding]).reminder(TEMPERATURE)),
+    ("smallthinker", HALF.sliding(period(4).global_first().when(WithWindow).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::FirstOfFourIfSliding])),
+    ("domynedge flint", HALF.sliding(FLAGS).unrotated(&[Unrotated::ByRequiredPattern])),
+    ("granite_swa", LLAMA.sliding(FLAGS).unrotated(&[Unrotated::ByPattern])),
+    ("ricursive", HALF.sliding(period(5).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::ByPatternOrGlobal])),
+    ("granite", LLAMA.unrotated(&[Unrotated::AllUnlessFinetuned])),
+    ("graniteswitch", INTERLEAVED.unrotated(&[Unrotated::AllUnlessFinetuned])),
+    ("granitehybrid", LLAMA.unrotated(&[Unrotated::AllUnlessFinetuned, Unrotated::WithoutKeys])),
+    ("baichuan", INTERLEAVED.unrotated(&[Unrotated::AllUnlessLayers(32)])),
+    ("lfm2 lfm2moe plamo2", HALF.unrotated(&[Unrotated::WithoutKeys])),
+    ("qwen3next", HALF.unrotated(LINEAR_ATTENTION)),
+    ("minimax-01", HALF.unrotated(&[Unrotated::Recurrent(Some(8))])),
+    ("clover_moe", HALF.unrotated(&[Unrotated::Recurrent(None)])),
+    ("zonos3", INTERLEAVED.unrotated(&[Unrotated::Recurrent(None)])),
+];
+
+/// The rest, each with what follows its name in the error.
+#[rustfmt::skip]
+const REFUSED: &[(&str, &str)] = &[
+    ("arwkv7 bert bloom glm5-next gpt2 inkling2 inkling2_loop jais jamba jina-bert-v2 kimi-k3 \
+      kimi-k31 kimi-linear kokoro mamba mamba2 metis16 mpt nemotron_h nemotron_h_moe refact rwkv6 \
+      rwkv6qwen2 rwkv7 starcoder t5 t5encoder wavtokenizer-dec", "has no RoPE"),
+    ("clip", "is a projector, whose file does not state the rotation of its vision tower"),
+    ("gptj", "cannot be loaded by llama.cpp, so its channel order is not settled"),
+    ("dflash", "is a draft model, whose pairing follows that of its target"),
+    ("sensenova_u1", "has two bases within one head"),
+];
+
+/// The name, as a string that outlives the file, and its row.
+pub(super) fn find(name: &str) -> Option<(&'static str, &'static Architecture)> {
+    look_up(ROTATED, name)
+}
+
+pub(super) fn why_refused(name: &str) -> Option<&'static str> {
+    look_up(REFUSED, name).map(|(_, why)| *why)
+}
+
+fn look_up<T>(table: &'static [(&str, T)], name: &str) -> Option<(&'static str, &'static T)> {
+    table.iter().find_map(|(names, row)| {
+        let name = names.split(' ').find(|known| *known == name)?;
+        Some((name, row))
+    })
+}

@@ -1,0 +1,150 @@
+//! The front end for GGUF: from a model's files to `Stated`.
+//!
+//! `header` reads the bytes of a file, and `file` joins the parts of a model. `architectures` has
+//! the model's `row`, by which `layers` sorts its layers into sliding and global ones. For each of
+//! the two, `offers` and `scaling` collect the values.
+
+mod architectures;
+pub mod file;
+mod header;
+mod layers;
+mod offers;
+mod row;
+mod scaling;
+
+use candle_core::{Result, bail};
+
+use super::convention::Tower;
+use super::field::Field;
+use super::keys::THETA;
+use super::overrides::Overrides;
+use super::report::NoteKind;
+use super::stated::{FULL, LayerClass, Layers, SLIDING, Stated, Unread};
+use super::usage::Usage;
+use super::value::{printable, quote};
+use file::{GgufFile, Keys};
+use layers::LayerFlags;
+use offers::{BASE, Offers};
+use row::Architecture;
+
+pub fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>> {
+    let (architecture, usage) = (file.architecture()?, Usage::new("llama.cpp"));
+    let (model_type, row) = find_row(&architecture, overrides)?;
+    if overrides.tower == Some(Tower::Vision) {
+        bail!("a GGUF file states no rotation of a vision tower: read the model's config.json")
+    }
+    let keys = Keys {
+        file,
+        prefix: architecture.text()?,
+        usage: &usage,
+    };
+    let flags = LayerFlags::read(&keys, row, overrides.layer_types.as_deref())?;
+    let parameters = overrides.parameters.section();
+    let has_types = flags.slides.contains(&true)
+        || overrides.layer_types.is_some()
+        || parameters.entry(FULL).is_some();
+
+    let (mut classes, mut unrotated_types) = (Vec::new(), Vec::new());
+    for (name, slides) in [(SLIDING, true), (FULL, false)] {
+        let mut layers: Vec<_> = (0..flags.slides.len()).collect();
+        layers.retain(|&layer| flags.slides[layer] == slides && flags.is_rotated[layer]);
+        if let Some(null) = parameters.entry(name).filter(|entry| entry.value.is_null())
+            && !layers.is_empty()
+        {
+            usage.mark_used(&null);
+            layers.clear();
+        }
+        if layers.is_empty() {
+            unrotated_types.extend(flags.slides.contains(&slides).then(|| name.to_owned()));
+            continue;
+        }
+        let mut offers = Offers::new(&keys, row, slides, overrides.head_dim)?;
+        scaling::add(&mut offers)?;
+        classes.push(LayerClass {
+            layer_type: has_types.then(|| name.to_owned()),
+            layers,
+            is_spare: false,
+            offers: offers.list,
+            rules: offers.rules,
+        });
+    }
+    classes.sort_by_key(|class| class.layers[0]);
+
+    // It tells how the model was trained, and only Granite's rotation depends on it.
+    keys.take("rope.scaling.finetuned");
+    if keys.get(BASE).is_none() && !parameters.has(THETA) {
+        check_default_base(&keys, row)?;
+    }
+    if let Some(reminder) = row.reminder {
+        usage.note(NoteKind::Reminder, &architecture.path, reminder);
+    }
+    let reason = "the architecture, its layers and its scaling type do not use it";
+    let unread = file.rope_fields().map(|field| Unread::new(field, reason));
+    Ok(Stated {
+        model_type,
+        layers: Layers {
+            count: Some(flags.slides.len()),
+            unrotated_types,
+            synonyms: Vec::new(),
+        },
+        classes,
+        unread: unread.collect(),
+        usage,
+    })
+}
+
+fn find_row(
+    architecture: &Field,
+    overrides: &Overrides,
+) -> Result<(Option<&'static str>, &'static Architecture)> {
+    let name = (overrides.convention.as_deref()).unwrap_or(architecture.text()?);
+    if let Some((name, row)) = architectures::find(name) {
+        return Ok((Some(name), row));
+    }
+    if overrides.convention.is_some() {
+        let got = printable(name);
+        bail!(
+            "the convention for a GGUF file must be a known architecture with RoPE, got \"{got}\""
+        )
+    }
+    if overrides.pairing.is_some() {
+        return Ok((None, &Architecture::UNKNOWN));
+    }
+    let (path, name) = (&architecture.path, quote(&architecture.value));
+    match architectures::why_refused(architecture.text()?) {
+        Some(why) => bail!(
+            "{path} {name} {why}. If you know that this file has a plain RoPE, state its pairing \
+             with ConfigReader::pairing"
+        ),
+        None => bail!(
+            "{path} {name} is unknown, and a GGUF file does not say which channels pair up. Find \
+             its rope type in llama.cpp, where NORM is Pairing::Interleaved and NEOX is \
+             Pairing::HalfSplit, and state that with ConfigReader::pairing"
+        ),
+    }
+}
+
+/// The file has no base where llama.cpp looks, so 10000 is about to stand in for it.
+fn check_default_base(keys: &Keys, row: &Architecture) -> Result<()> {
+    let key = format!("{}.{BASE}", printable(keys.prefix));
+    // Another tool's spelling, or a key of another architecture.
+    let is_stray_base = |field: &Field| {
+        let is_base = field.path.ends_with("freq_base") || field.path.ends_with("theta");
+        is_base && field.path.contains(".rope.") && !field.holds(&10_000.into())
+    };
+    if let Some(stray) = keys.file.rope_fields().find(is_stray_base) {
+        bail!(
+            "{key} is missing, and {} is {}: set rope_theta with ConfigReader::parameters",
+            stray.path,
+            quote(&stray.value)
+        )
+    }
+    if row.loses_base {
+        let message = format_args!(
+            "{key} is missing, so the base is 10000. The converter drops this architecture's \
+             rope_theta and scaling: compare with the model's config.json"
+        );
+        keys.usage.note(NoteKind::Reminder, &key, message);
+    }
+    Ok(())
+}

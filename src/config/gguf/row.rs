@@ -1,0 +1,249 @@
+//! What has to be known of an architecture, because its files do not say.
+
+use crate::{MropeLayout, Pairing};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Architecture {
+    /// The pairing of the file's own channel order. With sections it is always half-split.
+    pub pairing: Pairing,
+    pub sections: Sections,
+    pub width: Width,
+    pub factors: Factors,
+    pub scaling: Scaling,
+    pub sliding: Option<Sliding>,
+    /// A layer is not rotated if any of these says so.
+    pub unrotated: &'static [Unrotated],
+    /// The converter writes neither the base nor the scaling.
+    pub loses_base: bool,
+    /// What else a port has to do.
+    pub reminder: Option<&'static str>,
+}
+
+/// Whether `rope.dimension_sections` makes the rotation an MRoPE.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Sections {
+    Never,
+    Optional,
+    Required(MropeLayout),
+}
+
+/// What `rope.dimension_count` means.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Width {
+    /// The number of leading channels that turn.
+    Leading,
+    /// The number of trailing channels that turn.
+    Trailing,
+    /// The size of the slice that latent attention rotates, which stands for the head.
+    Latent,
+    /// Twice the number of leading channels that turn in the global layers.
+    HalvedInGlobalLayers,
+    /// Nothing: the whole head turns.
+    WholeHead,
+}
+
+/// Which layers divide their frequencies by the factor tensors.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Factors {
+    Never,
+    AllLayers,
+    GlobalLayers,
+    RequiredInGlobalLayers,
+}
+
+/// How the `rope.scaling` keys are read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Scaling {
+    /// llama.cpp reads the type, the factor, the trained length and `attn_factor`.
+    Usual,
+    /// It also reads YaRN's betas.
+    Betas,
+    /// It also reads the betas, and `yarn_log_multiplier` as `mscale_all_dim`.
+    Mistral,
+    /// It also reads `yarn_log_multiplier` as `mscale_all_dim`.
+    MistralLarge,
+    /// `yarn_log_multiplier` is a tenth of `mscale_all_dim`, and the softmax is scaled.
+    DeepSeek,
+    /// The same, with `mscale` taken to equal `mscale_all_dim`.
+    DeepSeek2,
+    /// The same as `DeepSeek`, but llama.cpp ignores `yarn_log_multiplier`.
+    Glm,
+    /// It reads the betas, `beta_fast` defaults to 8, and it reads `yarn_ext_factor`.
+    Grok,
+    /// `rope.scaling.alpha` raises the base.
+    Alpha,
+    /// Global layers have `attention.compress_rope_freq_base`, and YaRN with a magnitude of 1.
+    Compressed,
+    /// None is read.
+    Never,
+    /// None is read, and the base is always 10000.
+    NorBase,
+}
+
+/// Which layers have a sliding window, and how they rotate.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sliding {
+    pub when: When,
+    /// One layer in so many is global. With no period, the file must give a flag for each layer.
+    pub period: Option<usize>,
+    /// Whether the global layer is the first of each period, and not the last.
+    pub global_first: bool,
+    pub base: SlidingBase,
+    pub scaling: SlidingScaling,
+}
+
+/// Which files of an architecture have sliding layers.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum When {
+    Always,
+    /// `attention.sliding_window` is above 0.
+    WithWindow,
+    /// `attention.sliding_window` is above 0 or missing.
+    UnlessWindowIsZero,
+    WithLayers(usize),
+    /// All do, in the layers whose entry in `attention.compress_ratios` is 0.
+    NotCompressed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum SlidingBase {
+    Global,
+    /// `rope.freq_base_swa`, or else the global base.
+    OwnOrGlobal,
+    /// `rope.freq_base_swa`, or else 10000.
+    OwnOrDefault,
+    /// `rope.freq_base_swa`, which is required.
+    Own,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum SlidingScaling {
+    /// Like the global layers.
+    Scaled,
+    /// Only `attn_factor` applies.
+    Unscaled,
+    /// Not even that.
+    Plain,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Unrotated {
+    /// Layers 3, 7, 11 and so on.
+    EveryFourth,
+    /// The same, but only the last layer if none slides, as llama.cpp has it for Llama 4.
+    EveryFourthIfSliding,
+    /// Layers 0, 4, 8 and so on, if the file has sliding layers.
+    FirstOfFourIfSliding,
+    /// The global layers, if the file has sliding layers.
+    Global,
+    /// The global layers from `leading_dense_block_count` on.
+    GlobalAfterDense,
+    /// Those that `attention.rope_pattern` leaves out, if the file has it.
+    ByPattern,
+    ByRequiredPattern,
+    /// The same, or the global layers in a file without the pattern.
+    ByPatternOrGlobal,
+    /// Those with no key heads.
+    WithoutKeys,
+    /// Those in `attention.recurrent_layers`, or else all but one in `full_attention_interval`,
+    /// which has this default.
+    Recurrent(Option<usize>),
+    /// All, if `rope.scaling.finetuned` is false.
+    AllUnlessFinetuned,
+    /// All, unless the model has so many layers.
+    AllUnlessLayers(usize),
+}
+
+impl Architecture {
+    pub const HALF: Self = Self {
+        pairing: Pairing::HalfSplit,
+        sections: Sections::Never,
+        width: Width::Leading,
+        factors: Factors::Never,
+        scaling: Scaling::Usual,
+        sliding: None,
+        unrotated: &[],
+        loses_base: false,
+        reminder: None,
+    };
+
+    pub const INTERLEAVED: Self = Self {
+        pairing: Pairing::Interleaved,
+        ..Self::HALF
+    };
+
+    /// For a file of which only the pairing is known. It uses whatever the file has.
+    pub const UNKNOWN: Self = Self::HALF
+        .factors(Factors::AllLayers)
+        .unrotated(&[Unrotated::ByPattern]);
+
+    pub const fn sections(self, sections: Sections) -> Self {
+        Self { sections, ..self }
+    }
+
+    pub const fn width(self, width: Width) -> Self {
+        Self { width, ..self }
+    }
+
+    pub const fn factors(self, factors: Factors) -> Self {
+        Self { factors, ..self }
+    }
+
+    pub const fn scaling(self, scaling: Scaling) -> Self {
+        Self { scaling, ..self }
+    }
+
+    pub const fn sliding(mut self, sliding: Sliding) -> Self {
+        self.sliding = Some(sliding);
+        self
+    }
+
+    pub const fn unrotated(self, unrotated: &'static [Unrotated]) -> Self {
+        Self { unrotated, ..self }
+    }
+
+    pub const fn loses_base(mut self) -> Self {
+        self.loses_base = true;
+        self
+    }
+
+    pub const fn reminder(mut self, reminder: &'static str) -> Self {
+        self.reminder = Some(reminder);
+        self
+    }
+}
+
+impl Sliding {
+    /// The file has a flag for each layer, and sliding layers rotate like the rest.
+    pub const FLAGS: Self = Self {
+        when: When::Always,
+        period: None,
+        global_first: false,
+        base: SlidingBase::Global,
+        scaling: SlidingScaling::Scaled,
+    };
+
+    pub const fn period(period: usize) -> Self {
+        Self {
+            period: Some(period),
+            ..Self::FLAGS
+        }
+    }
+
+    pub const fn when(self, when: When) -> Self {
+        Self { when, ..self }
+    }
+
+    pub const fn global_first(mut self) -> Self {
+        self.global_first = true;
+        self
+    }
+
+    pub const fn turns(self, base: SlidingBase, scaling: SlidingScaling) -> Self {
+        Self {
+            base,
+            scaling,
+            ..self
+        }
+    }
+}
