@@ -6,6 +6,8 @@
 
 #[path = "common/config_flags.rs"]
 mod config_flags;
+#[path = "common/gguf_files.rs"]
+mod gguf_files;
 #[path = "common/program.rs"]
 mod program;
 
@@ -15,14 +17,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor, safetensors};
-use candle_rope::{Positions, RotaryEmbedding};
+use candle_rope::{LayerEmbeddings, Positions, RotaryEmbedding};
 use clap::Parser;
-use config_flags::{ConfigFlags, read_config};
+use config_flags::{ConfigFile, ConfigFlags, HINTS};
 
 /// Rotates the q and k of a safetensors file as a model would.
 #[derive(Parser)]
 struct Args {
-    /// The model's config.json
+    /// The model's config.json or .gguf file
     #[arg(long)]
     config: PathBuf,
 
@@ -39,6 +41,10 @@ struct Args {
     #[arg(long)]
     layer_type: Option<String>,
 
+    /// The layer to imitate, counted from 0. One that is not rotated gives back q and k
+    #[arg(long, value_name = "N", conflicts_with = "layer_type")]
+    layer: Option<usize>,
+
     #[command(flatten)]
     flags: ConfigFlags,
 
@@ -47,16 +53,20 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    program::exit(run(&Args::parse()))
+    let of_layers = ("for_layer_type", "--layer-type or --layer");
+    program::exit(run(&Args::parse()), &[&HINTS[..], &[of_layers]].concat())
 }
 
 fn run(args: &Args) -> Result<()> {
-    let mut config = args.flags.reader()?.read(read_config(&args.config)?)?;
+    let mut config = ConfigFile::open(&args.config)?.read(&args.flags.reader()?)?;
     if let Some(layer_type) = &args.layer_type {
         config = config.for_layer_type(layer_type)?;
     }
     let device = args.device.open()?;
-    let rope = RotaryEmbedding::new(&config, &device)?;
+    let rope = match args.layer {
+        Some(layer) => LayerEmbeddings::new(&config, &device)?.get(layer)?.cloned(),
+        None => Some(RotaryEmbedding::new(&config, &device)?),
+    };
 
     let input = args.input.display();
     let tensors = safetensors::load(&args.input, &Device::Cpu);
@@ -73,6 +83,10 @@ fn run(args: &Args) -> Result<()> {
 
     let mut rotated = HashMap::new();
     for (name, ids_name) in [("q", q_ids), ("k", k_ids)] {
+        let Some(rope) = &rope else {
+            rotated.insert(name, tensor(name)?.clone());
+            continue;
+        };
         let ids = supported_ids(tensor(ids_name)?)?.to_device(&device)?;
         let rotation = rope.at(Positions::from(&ids).with_seq_len(seq_len));
         let rotation = rotation.context(ids_name)?;

@@ -1,6 +1,7 @@
 //! The tokenizer, the chat template and the tokens that end an answer.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use minijinja::{Environment, ErrorKind, Value};
@@ -9,7 +10,7 @@ use serde_json::json;
 use tokenizers::Tokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, read_text};
 use super::settings::Settings;
 
 /// Marks a place that no token may span. A command-line argument cannot contain it.
@@ -49,60 +50,51 @@ struct NamedTemplate {
 }
 
 pub struct Chat {
-    tokenizer: Tokenizer,
-    template: Option<String>,
+    pub tokenizer: Tokenizer,
+    pub template: Option<String>,
     /// `bos_token` and its kin, which templates refer to by name.
-    named_tokens: BTreeMap<&'static str, String>,
-    stop_tokens: Vec<u32>,
+    pub named_tokens: BTreeMap<&'static str, String>,
+    pub stop_tokens: Vec<u32>,
 }
 
 impl Chat {
+    /// A tokenizer with no template and no special tokens.
+    pub fn new(tokenizer: Tokenizer) -> Self {
+        Self {
+            tokenizer,
+            template: None,
+            named_tokens: BTreeMap::new(),
+            stop_tokens: Vec::new(),
+        }
+    }
+
     pub fn load(checkpoint: &Checkpoint, config: &Settings) -> Result<Self> {
         let tokenizer_config = checkpoint.optional_settings("tokenizer_config.json")?;
-        let tokenizer = load_tokenizer(checkpoint, &tokenizer_config)?;
+        let mut chat = Self::new(load_tokenizer(checkpoint, &tokenizer_config)?);
+        chat.template = find_template(checkpoint, &tokenizer_config)?;
 
-        let mut named_tokens = BTreeMap::new();
         for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
             if let Some(TokenText::Plain(content) | TokenText::Added { content }) =
                 tokenizer_config.get(name)?
             {
-                named_tokens.insert(name, content);
+                chat.named_tokens.insert(name, content);
             }
         }
 
-        let eos_token = named_tokens.get("eos_token");
-        let mut stop_tokens =
-            Vec::from_iter(eos_token.and_then(|text| tokenizer.token_to_id(text)));
+        let eos_token = chat.named_tokens.get("eos_token");
+        let eos_id = eos_token.and_then(|text| chat.tokenizer.token_to_id(text));
+        chat.stop_tokens.extend(eos_id);
         for settings in [
             config,
             &checkpoint.optional_settings("generation_config.json")?,
         ] {
             match settings.get("eos_token_id")? {
-                Some(TokenIds::One(id)) => stop_tokens.push(id),
-                Some(TokenIds::Many(ids)) => stop_tokens.extend(ids),
+                Some(TokenIds::One(id)) => chat.stop_tokens.push(id),
+                Some(TokenIds::Many(ids)) => chat.stop_tokens.extend(ids),
                 None => {}
             }
         }
-        let template = find_template(checkpoint, &tokenizer_config)?;
-        Ok(Self {
-            tokenizer,
-            template,
-            named_tokens,
-            stop_tokens,
-        })
-    }
-
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
-    }
-
-    #[allow(dead_code, reason = "only `llama` runs without one")]
-    pub fn has_template(&self) -> bool {
-        self.template.is_some()
-    }
-
-    pub fn is_stop_token(&self, token: u32) -> bool {
-        self.stop_tokens.contains(&token)
+        Ok(chat)
     }
 
     /// Makes `text` safe to put in a message: where it spells a special token, such as the one that
@@ -143,15 +135,20 @@ impl Chat {
     }
 }
 
-/// Reads tokenizer.json with the changes that transformers makes, so that results can be compared.
-fn load_tokenizer(checkpoint: &Checkpoint, tokenizer_config: &Settings) -> Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::from_bytes(checkpoint.text("tokenizer.json")?)
-        .map_err(|error| anyhow!("tokenizer.json: {error}"))?;
+pub fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let mut tokenizer =
+        Tokenizer::from_bytes(read_text(path)?).map_err(|error| anyhow!("{path:?}: {error}"))?;
     // Some files still carry the length limits of their training run.
     tokenizer
         .with_padding(None)
         .with_truncation(None)
         .map_err(|error| anyhow!(error))?;
+    Ok(tokenizer)
+}
+
+/// Reads tokenizer.json with the changes that transformers makes, so that results can be compared.
+fn load_tokenizer(checkpoint: &Checkpoint, tokenizer_config: &Settings) -> Result<Tokenizer> {
+    let mut tokenizer = read_tokenizer(&checkpoint.path("tokenizer.json")?)?;
     // transformers 5 gives this class GPT-2's word splitting, whatever the file says. For SmolLM2
     // that changes the spaces before digits, and moves perplexity by more than 1%.
     if tokenizer_config

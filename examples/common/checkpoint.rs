@@ -17,7 +17,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(folder_or_hub_id: &str) -> Result<Self> {
+    /// `argument` is how errors refer to the name.
+    pub fn open(argument: &str, folder_or_hub_id: &str) -> Result<Self> {
         let name = folder_or_hub_id.to_owned();
         let starts_like_a_name = |part: &str| part.starts_with(char::is_alphanumeric);
         let repository = match name.split('/').collect::<Vec<_>>()[..] {
@@ -25,13 +26,13 @@ impl Checkpoint {
             [owner, model] if starts_like_a_name(owner) && starts_like_a_name(model) => {
                 Some(Repository::new(owner, model)?)
             }
-            _ => bail!("--model must be a folder or a hub id such as owner/name, got {name:?}"),
+            _ => bail!("{argument} must be a folder or a hub id such as owner/name, got {name:?}"),
         };
         Ok(Self { name, repository })
     }
 
     /// The local path of `file`, downloaded if need be, or `None` if the model has no such file.
-    fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         let Some(repository) = &self.repository else {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.exists()));
         };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
-use candle_rope::{ConfigReader, RotaryEmbedding, Tower};
+use candle_rope::{ConfigReader, RopeConfig, RotaryEmbedding, Tower};
 
 use super::program::{DeviceFlag, tell};
 
@@ -53,21 +53,20 @@ impl CommonArgs {
         Ok(dtype)
     }
 
-    /// The embedding of one tower of a config.json, with `--rope` laid over that of the text.
-    pub fn rope(
-        &self,
-        config_json: &str,
-        tower: Tower,
-        device: &Device,
-    ) -> Result<RotaryEmbedding> {
-        let mut reader = ConfigReader::new().tower(tower);
-        if let (Tower::Text, Some(json)) = (tower, &self.rope) {
-            reader = reader.parameters(json.parse().context("--rope")?);
-        }
-        let config = reader.read(config_json)?;
-        for note in config.notes() {
-            tell(format!("note: {note}"));
-        }
-        Ok(RotaryEmbedding::new(&config, device)?)
+    /// A reader of one tower, which lays `--rope` over that of the text.
+    pub fn reader(&self, tower: Tower) -> Result<ConfigReader> {
+        let reader = ConfigReader::new().tower(tower);
+        Ok(match (tower, &self.rope) {
+            (Tower::Text, Some(json)) => reader.parameters(json.parse().context("--rope")?),
+            _ => reader,
+        })
     }
+}
+
+/// Builds the embedding, and shows the config's notes, as every program should.
+pub fn embedding(config: &RopeConfig, device: &Device) -> Result<RotaryEmbedding> {
+    for note in config.notes() {
+        tell(format!("note: {note}"));
+    }
+    Ok(RotaryEmbedding::new(config, device)?)
 }

@@ -1,11 +1,25 @@
-//! How `inspect` and `rotate` read a config.json.
+//! How `inspect` and `rotate` read a config.json or a GGUF file.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use candle_rope::{ConfigReader, Tower};
+use candle_rope::{ConfigReader, Pairing, RopeConfig, Tower};
+
+use super::gguf_files::{self, is_gguf, open_parts};
+use super::program::Hint;
+
+pub const HINTS: [Hint; 8] = [
+    ("ConfigReader::convention", "--convention"),
+    ("ConfigReader::head_dim", "--head-dim"),
+    ("ConfigReader::pairing", "--pairing"),
+    ("ConfigReader::parameters", "--rope"),
+    ("ConfigReader::tower", "--tower"),
+    ("RopeConfig::with_pairing", "--pairing"),
+    ("RopeParameters::with_theta", "rope_theta in --rope"),
+    gguf_files::HINT,
+];
 
 #[derive(clap::Args)]
 pub struct ConfigFlags {
@@ -13,9 +27,21 @@ pub struct ConfigFlags {
     #[arg(long)]
     pub tower: Option<TowerName>,
 
-    /// Follow the conventions of this known model_type, such as llama, whatever the file names
+    /// Follow the conventions of this known model_type or GGUF architecture, whatever the file names
     #[arg(long, value_name = "MODEL_TYPE")]
     convention: Option<String>,
+
+    /// Which two channels turn together, whatever the model's convention
+    #[arg(long)]
+    pairing: Option<PairingName>,
+
+    /// The size of a head, for a file that does not give it
+    #[arg(long, value_name = "N")]
+    head_dim: Option<usize>,
+
+    /// Fail if a stated value has no effect
+    #[arg(long)]
+    strict: bool,
 
     /// Keys to lay over the file's rope_parameters, such as '{"rope_type": "yarn", "factor": 4}'
     #[arg(long, value_name = "JSON")]
@@ -28,6 +54,12 @@ pub enum TowerName {
     Vision,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PairingName {
+    HalfSplit,
+    Interleaved,
+}
+
 impl ConfigFlags {
     pub fn reader(&self) -> Result<ConfigReader> {
         let mut reader = match self.tower {
@@ -38,6 +70,17 @@ impl ConfigFlags {
         if let Some(model_type) = &self.convention {
             reader = reader.convention(model_type);
         }
+        reader = match self.pairing {
+            None => reader,
+            Some(PairingName::HalfSplit) => reader.pairing(Pairing::HalfSplit),
+            Some(PairingName::Interleaved) => reader.pairing(Pairing::Interleaved),
+        };
+        if let Some(head_dim) = self.head_dim {
+            reader = reader.head_dim(head_dim);
+        }
+        if self.strict {
+            reader = reader.strict();
+        }
         if let Some(json) = &self.rope {
             reader = reader.parameters(json.parse().context("--rope")?);
         }
@@ -45,14 +88,28 @@ impl ConfigFlags {
     }
 }
 
-/// Reads no more than the library needs to refuse a file, in case it is the weights.
-pub fn read_config(path: &Path) -> Result<Vec<u8>> {
-    let mut json = Vec::new();
-    File::open(path)
-        .and_then(|file| {
-            file.take(ConfigReader::MAX_BYTES as u64 + 1)
-                .read_to_end(&mut json)
-        })
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(json)
+pub enum ConfigFile {
+    Json(Vec<u8>),
+    Gguf(Vec<File>),
+}
+
+impl ConfigFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        if is_gguf(path) {
+            return open_parts(path).map(Self::Gguf);
+        }
+        // No more than the library needs to refuse a file, in case it is the weights.
+        let (mut json, limit) = (Vec::new(), ConfigReader::MAX_BYTES as u64 + 1);
+        File::open(path)
+            .and_then(|file| file.take(limit).read_to_end(&mut json))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self::Json(json))
+    }
+
+    pub fn read(&self, reader: &ConfigReader) -> candle_core::Result<RopeConfig> {
+        match self {
+            Self::Json(json) => reader.read(json),
+            Self::Gguf(parts) => reader.read_gguf_parts(parts),
+        }
+    }
 }

@@ -1,224 +1,200 @@
-//! The decoder of Llama and of Qwen2-VL, which differ only in their biases and their position ids.
+//! One decoder for Llama, Mistral, Qwen2, Qwen3 and Qwen2-VL, with plain or quantized weights.
 
-use anyhow::ensure;
-use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder};
-use candle_rope::Rotation;
+use candle_core::quantized::QMatMul;
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
+use candle_nn::RmsNorm;
+use candle_rope::{Destination, HeadNorm, Operand, Rotation};
 
 use super::attention::{Mask, attend};
+use super::decoder_config::DecoderConfig;
 use super::kv_cache::KvCache;
-use super::settings::Settings;
+use super::weights::{Linear, Weights};
 
-#[derive(Clone, Copy)]
-pub struct DecoderConfig {
-    vocab_size: usize,
-    pub hidden_size: usize,
-    intermediate_size: usize,
-    layers: usize,
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    rms_norm_eps: f64,
-    tie_word_embeddings: bool,
+/// The step between the projections and attention. It is a trait only so that `llama --bench` can
+/// time candle-nn's version beside ours.
+pub trait BeforeAttention {
+    /// Takes q, k and v as `[1, tokens, heads * head_dim]`, and the norms of q and k if there are
+    /// any. Returns rotated q as `[1, heads, tokens, head_dim]`, and stores rotated k and v.
+    fn prepare(
+        &self,
+        qkv: [Tensor; 3],
+        norms: Option<&[HeadNorm; 2]>,
+        cache: &mut KvCache,
+    ) -> Result<Tensor>;
 }
 
-impl DecoderConfig {
-    /// Reads a whole config.json, whose text keys are at the top or under `text_config`.
-    pub fn read(config: &Settings, default_rms_norm_eps: f64) -> anyhow::Result<Self> {
-        let nested = config.section("text_config")?;
-        let text = nested.as_ref().unwrap_or(config);
-        text.expect("hidden_act", "silu")?;
-        text.expect("use_sliding_window", false)?;
+impl BeforeAttention for Rotation {
+    fn prepare(
+        &self,
+        [q, k, v]: [Tensor; 3],
+        norms: Option<&[HeadNorm; 2]>,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        let (tokens, head_dim) = (q.dim(1)?, cache.head_dim()?);
+        let heads = |x: Tensor| x.reshape((1, tokens, (), head_dim))?.transpose(1, 2);
+        let (q, k, v) = (heads(q)?, heads(k)?, heads(v)?);
+        let start = cache.grow(tokens)?;
+        let new_keys = cache.keys.narrow(2, start, tokens)?;
+        let new_values = cache.values.narrow(2, start, tokens)?;
 
-        let hidden_size = text.size("hidden_size", None)?;
-        let heads = text.size("num_attention_heads", None)?;
-        let kv_heads = text.size("num_key_value_heads", heads)?;
-        ensure!(
-            heads % kv_heads == 0,
-            "{} must divide num_attention_heads {heads}, got {kv_heads}",
-            text.name("num_key_value_heads")
-        );
-        let rms_norm_eps = text.get("rms_norm_eps")?.unwrap_or(default_rms_norm_eps);
-        ensure!(
-            rms_norm_eps >= 0.,
-            "{} must not be negative, got {rms_norm_eps}",
-            text.name("rms_norm_eps")
-        );
-        let ties = |settings: &Settings| settings.get("tie_word_embeddings");
-        Ok(Self {
-            vocab_size: text.size("vocab_size", None)?,
-            hidden_size,
-            intermediate_size: text.size("intermediate_size", None)?,
-            layers: text.size("num_hidden_layers", None)?,
-            heads,
-            kv_heads,
-            head_dim: text.size("head_dim", hidden_size / heads)?,
-            rms_norm_eps,
-            tie_word_embeddings: ties(config)? == Some(true) || ties(text)? == Some(true),
-        })
-    }
-}
-
-/// A linear layer, with a bias if the checkpoint has one.
-fn linear(inputs: usize, outputs: usize, vb: VarBuilder) -> Result<Linear> {
-    candle_nn::linear_b(inputs, outputs, vb.contains_tensor("bias"), vb)
-}
-
-pub struct Attention {
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    o_proj: Linear,
-    head_dim: usize,
-}
-
-impl Attention {
-    fn load(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let (hidden, head_dim) = (config.hidden_size, config.head_dim);
-        let (q_width, kv_width) = (config.heads * head_dim, config.kv_heads * head_dim);
-        Ok(Self {
-            q_proj: linear(hidden, q_width, vb.pp("q_proj"))?,
-            k_proj: linear(hidden, kv_width, vb.pp("k_proj"))?,
-            v_proj: linear(hidden, kv_width, vb.pp("v_proj"))?,
-            o_proj: linear(q_width, hidden, vb.pp("o_proj"))?,
-            head_dim,
-        })
-    }
-
-    fn forward(&self, x: &Tensor, rotation: &Rotation, cache: &mut KvCache) -> Result<Tensor> {
-        let (batch, tokens, _) = x.dims3()?;
-        let heads = |projection: &Linear| {
-            x.apply(projection)?
-                .reshape((batch, tokens, (), self.head_dim))?
-                .transpose(1, 2)
-        };
-        let (q, k, v) = (
-            heads(&self.q_proj)?,
-            heads(&self.k_proj)?,
-            heads(&self.v_proj)?,
-        );
-        let k_slot = cache.append(&v)?;
-
-        // All of RoPE: one call reads the transposed views, returns rotated q, and writes rotated k
-        // into the cache.
-        let q = rotation.apply_into(&q, &k, &k_slot)?;
-
-        attend(&q, &cache.keys()?, &cache.values()?, Mask::Causal)?.apply(&self.o_proj)
-    }
-}
-
-struct Mlp {
-    gate_proj: Linear,
-    up_proj: Linear,
-    down_proj: Linear,
-}
-
-impl Mlp {
-    fn load(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let (hidden, inner) = (config.hidden_size, config.intermediate_size);
-        Ok(Self {
-            gate_proj: linear(hidden, inner, vb.pp("gate_proj"))?,
-            up_proj: linear(hidden, inner, vb.pp("up_proj"))?,
-            down_proj: linear(inner, hidden, vb.pp("down_proj"))?,
-        })
-    }
-}
-
-impl Module for Mlp {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        (x.apply(&self.gate_proj)?.silu()? * x.apply(&self.up_proj)?)?.apply(&self.down_proj)
+        // One pass over the transposed views normalises, rotates and fills the cache.
+        let (mut q, mut k) = (Operand::rotated(&q), Operand::rotated(&k));
+        if let Some([q_norm, k_norm]) = norms {
+            (q, k) = (q.with_norm(q_norm), k.with_norm(k_norm));
+        }
+        let [q, _, _] = self.run([
+            q,
+            k.to(Destination::view(&new_keys)),
+            Operand::copied(&v).to(Destination::view(&new_values)),
+        ])?;
+        Ok(q)
     }
 }
 
 struct Layer {
     attention_norm: RmsNorm,
-    attention: Attention,
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    head_norms: Option<[HeadNorm; 2]>,
+    o_proj: Linear,
     mlp_norm: RmsNorm,
-    mlp: Mlp,
+    gate_proj: Linear,
+    up_proj: Linear,
+    down_proj: Linear,
 }
 
 impl Layer {
-    fn load(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let norm = |name| candle_nn::rms_norm(config.hidden_size, config.rms_norm_eps, vb.pp(name));
+    fn load(config: &DecoderConfig, weights: &dyn Weights, prefix: &str) -> Result<Self> {
+        let (hidden, inner, eps) = (
+            config.hidden_size,
+            config.intermediate_size,
+            config.rms_norm_eps,
+        );
+        let head_dim = config.head_dim;
+        let (q_width, kv_width) = (config.heads * head_dim, config.kv_heads * head_dim);
+        let linear = |name, inputs, outputs| {
+            Linear::load(weights, &format!("{prefix}.{name}"), inputs, outputs)
+        };
+        let scale = |name, len| weights.vector(&format!("{prefix}.{name}.weight"), len);
+        let head_norm = |name| HeadNorm::rms(&scale(name, head_dim)?, eps);
         Ok(Self {
-            attention_norm: norm("input_layernorm")?,
-            attention: Attention::load(config, vb.pp("self_attn"))?,
-            mlp_norm: norm("post_attention_layernorm")?,
-            mlp: Mlp::load(config, vb.pp("mlp"))?,
+            attention_norm: RmsNorm::new(scale("input_layernorm", hidden)?, eps),
+            q_proj: linear("self_attn.q_proj", hidden, q_width)?,
+            k_proj: linear("self_attn.k_proj", hidden, kv_width)?,
+            v_proj: linear("self_attn.v_proj", hidden, kv_width)?,
+            head_norms: match config.has_head_norms {
+                true => Some([
+                    head_norm("self_attn.q_norm")?,
+                    head_norm("self_attn.k_norm")?,
+                ]),
+                false => None,
+            },
+            o_proj: linear("self_attn.o_proj", q_width, hidden)?,
+            mlp_norm: RmsNorm::new(scale("post_attention_layernorm", hidden)?, eps),
+            gate_proj: linear("mlp.gate_proj", hidden, inner)?,
+            up_proj: linear("mlp.up_proj", hidden, inner)?,
+            down_proj: linear("mlp.down_proj", inner, hidden)?,
         })
     }
 
-    fn forward(&self, x: &Tensor, rotation: &Rotation, cache: &mut KvCache) -> Result<Tensor> {
-        let x = (x + self
-            .attention
-            .forward(&x.apply(&self.attention_norm)?, rotation, cache)?)?;
-        &x + x.apply(&self.mlp_norm)?.apply(&self.mlp)?
+    fn forward(
+        &self,
+        x: &Tensor,
+        rotation: &impl BeforeAttention,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        let h = x.apply(&self.attention_norm)?;
+        let qkv = [
+            h.apply(&self.q_proj)?,
+            h.apply(&self.k_proj)?,
+            h.apply(&self.v_proj)?,
+        ];
+        let q = rotation.prepare(qkv, self.head_norms.as_ref(), cache)?;
+        let (k, v) = cache.filled()?;
+        let x = (x + attend(&q, &k, &v, Mask::Causal)?.apply(&self.o_proj)?)?;
+
+        let h = x.apply(&self.mlp_norm)?;
+        x + (h.apply(&self.gate_proj)?.silu()? * h.apply(&self.up_proj)?)?.apply(&self.down_proj)?
     }
 }
 
 pub struct Decoder {
     config: DecoderConfig,
-    embed_tokens: Embedding,
+    embed_tokens: QMatMul,
     layers: Vec<Layer>,
     norm: RmsNorm,
     lm_head: Linear,
+    dtype: DType,
+    pub device: Device,
 }
 
 impl Decoder {
-    pub fn load(config: DecoderConfig, weights: &VarBuilder) -> Result<Self> {
+    pub fn load(config: DecoderConfig, weights: &dyn Weights) -> Result<Self> {
         // transformers has used both names for the decoder of a multimodal model.
-        let nested = weights.contains_tensor("model.language_model.norm.weight");
-        let vb = weights.pp(if nested {
-            "model.language_model"
-        } else {
-            "model"
-        });
-        let (vocab, hidden) = (config.vocab_size, config.hidden_size);
-        let embed_tokens = candle_nn::embedding(vocab, hidden, vb.pp("embed_tokens"))?;
-        // As in transformers, a head that is in the file wins over the config.
-        let lm_head = if config.tie_word_embeddings && !weights.contains_tensor("lm_head.weight") {
-            Linear::new(embed_tokens.embeddings().clone(), None)
-        } else {
-            linear(hidden, vocab, weights.pp("lm_head"))?
+        let root = match weights.has("model.language_model.norm.weight") {
+            true => "model.language_model",
+            false => "model",
         };
+        let (vocab, hidden) = (config.vocab_size, config.hidden_size);
+        let embed_tokens =
+            weights.matrix(&format!("{root}.embed_tokens.weight"), (vocab, hidden))?;
+        // As in transformers, a head that is in the file wins over the config.
+        let lm_head = if config.tie_word_embeddings && !weights.has("lm_head.weight") {
+            let (weight, bias) = (embed_tokens.clone(), None);
+            Linear { weight, bias }
+        } else {
+            Linear::load(weights, "lm_head", hidden, vocab)?
+        };
+        let layer = |index| Layer::load(&config, weights, &format!("{root}.layers.{index}"));
+        let scale = weights.vector(&format!("{root}.norm.weight"), hidden)?;
         Ok(Self {
-            embed_tokens,
-            layers: (0..config.layers)
-                .map(|i| Layer::load(&config, vb.pp("layers").pp(i)))
-                .collect::<Result<_>>()?,
-            norm: candle_nn::rms_norm(hidden, config.rms_norm_eps, vb.pp("norm"))?,
-            lm_head,
             config,
+            embed_tokens,
+            layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
+            dtype: scale.dtype(),
+            device: scale.device().clone(),
+            norm: RmsNorm::new(scale, config.rms_norm_eps),
+            lm_head,
         })
-    }
-
-    pub fn device(&self) -> &Device {
-        self.embed_tokens.embeddings().device()
     }
 
     /// An empty cache for each layer.
     pub fn new_caches(&self) -> Result<Vec<KvCache>> {
-        let like = self.embed_tokens.embeddings();
-        let cache = |_| KvCache::new(self.config.kv_heads, self.config.head_dim, like);
+        let (heads, head_dim) = (self.config.kv_heads, self.config.head_dim);
+        let cache = |_| KvCache::new(heads, head_dim, self.dtype, &self.device);
         self.layers.iter().map(cache).collect()
+    }
+
+    /// Fails if a sequence of so many tokens would need the sliding window.
+    pub fn check_length(&self, tokens: usize) -> Result<()> {
+        match self.config.sliding_window {
+            Some(window) if tokens > window => bail!(
+                "this example has no sliding window, so the sequence must fit in the model's \
+                 sliding_window of {window} tokens, got {tokens}"
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// Looks up `[1, tokens, hidden]`.
     pub fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
         let vocab_size = self.config.vocab_size;
-        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
-            candle_core::bail!("token ids must be below vocab_size {vocab_size}, got {token}")
+        if tokens.is_empty() {
+            bail!("the prompt must have at least 1 token, got 0")
         }
-        Tensor::new(tokens, self.device())?
-            .unsqueeze(0)?
-            .apply(&self.embed_tokens)
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocab_size) {
+            bail!("token ids must be below vocab_size {vocab_size}, got {token}")
+        }
+        let ids = Tensor::new(tokens, &self.device)?.unsqueeze(0)?;
+        self.embed_tokens.embedding(&ids)?.to_dtype(self.dtype)
     }
 
     /// Runs `[1, tokens, hidden]` through every layer, all of which share one `rotation`.
     pub fn forward(
         &self,
         x: &Tensor,
-        rotation: &Rotation,
+        rotation: &impl BeforeAttention,
         caches: &mut [KvCache],
     ) -> Result<Tensor> {
         let mut x = x.clone();
@@ -230,12 +206,10 @@ impl Decoder {
 
     /// Turns the output of [`Self::forward`] into f32 `[1, tokens, vocab]`.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let logits = hidden.apply(&self.lm_head)?.to_dtype(DType::F32)?;
+        let logits = self.lm_head.forward(hidden)?.to_dtype(DType::F32)?;
         if !logits.sum_all()?.to_scalar::<f32>()?.is_finite() {
-            candle_core::bail!(
-                "the logits hold NaN or infinity: the weights are damaged, or overflow {:?}",
-                hidden.dtype()
-            )
+            let dtype = self.dtype;
+            bail!("the logits hold NaN or infinity: the weights are damaged, or overflow {dtype:?}")
         }
         Ok(logits)
     }

@@ -35,9 +35,9 @@ pub fn generate(
     let started = Instant::now();
     let mut stdout = std::io::stdout().lock();
     let skip_special_tokens = true;
-    let mut text = chat.tokenizer().decode_stream(skip_special_tokens);
+    let mut text = chat.tokenizer.decode_stream(skip_special_tokens);
     let mut steps = 0;
-    while !chat.is_stop_token(token) {
+    while !chat.stop_tokens.contains(&token) {
         if let Some(piece) = text.step(token).map_err(|error| anyhow!(error))? {
             write!(stdout, "{piece}")?;
             stdout.flush()?;

@@ -1,12 +1,15 @@
 //! What `llama` and `qwen2_vl` share. The rotation is made in [`sequence`] and used in
-//! [`decoder::Attention`].
+//! [`decoder::BeforeAttention`].
 
 pub mod attention;
 pub mod chat;
 pub mod checkpoint;
 pub mod cli;
 pub mod decoder;
+pub mod decoder_config;
 pub mod generate;
+#[allow(dead_code, reason = "`qwen2_vl` takes no GGUF files")]
+pub mod gguf_files;
 pub mod hub;
 pub mod kv_cache;
 pub mod program;
@@ -14,3 +17,4 @@ pub mod progress;
 pub mod replay;
 pub mod sequence;
 pub mod settings;
+pub mod weights;

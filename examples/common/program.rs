@@ -25,17 +25,21 @@ impl DeviceFlag {
     }
 }
 
+/// A call that the library's errors may recommend, and what stands for it on the command line.
+pub type Hint = (&'static str, &'static str);
+
 /// Ends the program, with one line on stderr if it failed.
-pub fn exit(outcome: Result<()>) -> ExitCode {
+pub fn exit(outcome: Result<()>, hints: &[Hint]) -> ExitCode {
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
     // Under RUST_BACKTRACE, Candle adds further lines to its messages.
     let message = format!("{error:#}");
-    tell(format!(
-        "error: {}",
-        message.lines().next().unwrap_or_default()
-    ));
+    let mut line = message.lines().next().unwrap_or_default().to_owned();
+    for (call, here) in hints {
+        line = line.replacen(call, &format!("{call} (here, {here})"), 1);
+    }
+    tell(format!("error: {line}"));
     ExitCode::FAILURE
 }
 

@@ -1,6 +1,6 @@
 //! One sequence passing through the decoder: its caches, and the rotation of each forward pass.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::{D, Tensor};
 use candle_rope::RotaryEmbedding;
 
@@ -22,6 +22,7 @@ pub struct Sequence<'a> {
     decoder: &'a Decoder,
     rope: &'a RotaryEmbedding,
     caches: Vec<KvCache>,
+    tokens: usize,
     next_position: usize,
 }
 
@@ -34,7 +35,7 @@ impl<'a> Sequence<'a> {
         mut on_chunk: impl FnMut(Tensor) -> Result<()>,
     ) -> Result<Self> {
         let tokens = prompt.embeddings.dim(1)?;
-        ensure!(tokens > 0, "the prompt must have at least 1 token, got 0");
+        decoder.check_length(tokens)?;
         let next_position = prompt.position_ids.max_all()?.to_scalar::<i64>()? as usize + 1;
         // Under dynamic and longrope, every chunk needs the frequencies of the whole prompt.
         let pinned = rope.pinned(next_position)?;
@@ -52,12 +53,15 @@ impl<'a> Sequence<'a> {
             decoder,
             rope,
             caches,
+            tokens,
             next_position,
         })
     }
 
     /// Runs one more token and returns its logits, `[1, 1, vocab]`.
     pub fn step(&mut self, token: u32) -> Result<Tensor> {
+        self.tokens += 1;
+        self.decoder.check_length(self.tokens)?;
         // Generated tokens are text, which under MRoPE has the same position on every axis.
         let rotation = self.rope.at(self.next_position..self.next_position + 1)?;
         self.next_position += 1;

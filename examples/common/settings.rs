@@ -1,7 +1,8 @@
 //! A checkpoint's JSON files, read as Python writes them.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use jiter::JsonValue;
+use anyhow::{Context, Result, bail, ensure};
+use candle_rope::{ConfigReader, RopeConfig};
+use jiter::serde::JiterDeserializer;
 use serde::de::{Deserialize, DeserializeOwned};
 use serde_json::{Map, Value};
 
@@ -16,27 +17,42 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// `origin` goes before each key in errors.
+    pub fn new(origin: &str, values: Map<String, Value>) -> Self {
+        let origin = origin.to_owned();
+        Self { origin, values }
+    }
+
+    /// Parses a config.json once, into its keys and its rotation.
+    pub fn of_config(json: &str, reader: &ConfigReader) -> Result<(Self, RopeConfig)> {
+        let (values, rope) = reader.parse(json).context("config.json")?;
+        Ok((Self::new("config.json: ", values), rope))
+    }
+
+    /// Parses one of the other files.
     pub fn parse(file_name: &str, text: &str) -> Result<Self> {
-        let bytes = text.as_bytes();
-        let allow_infinity_and_nan = true;
-        let json = match JsonValue::parse(bytes, allow_infinity_and_nan) {
-            Ok(json) => to_serde(&json),
-            // transformers writes 10^30 for a `model_max_length` that has no limit.
-            Err(_) => serde_json::from_str(text)
-                .map_err(|error| anyhow!("{file_name} is not JSON: {error}"))?,
-        };
-        match json {
-            Value::Object(values) => Ok(Self {
-                origin: format!("{file_name}: "),
-                values,
-            }),
-            other => bail!("{file_name} must hold a JSON object, got {other:.40}"),
-        }
+        // transformers writes a length with no limit as 10^30, which jiter refuses, or as Infinity,
+        // which serde_json refuses.
+        let mut python = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan();
+        let values = serde_json::from_str(text)
+            .or_else(|error| Map::deserialize(&mut python).map_err(|_| error))
+            .with_context(|| format!("{file_name} is not a JSON object"))?;
+        Ok(Self::new(&format!("{file_name}: "), values))
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.values.get(key).unwrap_or(&Value::Null);
-        Option::deserialize(value).with_context(|| self.name(key))
+        // `8192.0` must serve as a size.
+        let whole = value
+            .as_f64()
+            .filter(|&number| number as i32 as f64 == number);
+        let whole = whole.map(|number| Value::from(number as i32));
+        Option::deserialize(whole.as_ref().unwrap_or(value)).with_context(|| self.name(key))
+    }
+
+    /// Whether the key is there and null, which in some models switches off its default.
+    pub fn is_null(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(Value::is_null)
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
@@ -72,6 +88,16 @@ impl Settings {
         }
     }
 
+    /// The one of `supported` that `key` holds, or the first if it is missing.
+    pub fn one_of<'a>(&self, key: &str, supported: &[&'a str]) -> Result<&'a str> {
+        let value: String = self.get(key)?.unwrap_or(supported[0].to_owned());
+        let found = supported.iter().find(|&&name| name == value);
+        found.copied().with_context(|| {
+            let (name, supported) = (self.name(key), supported.join(" or "));
+            format!("{name} must be {supported} in this example, got {value:?}")
+        })
+    }
+
     /// The object under `key`.
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         let origin = format!("{}.", self.name(key));
@@ -81,24 +107,5 @@ impl Settings {
     /// How errors refer to `key`.
     pub fn name(&self, key: &str) -> String {
         format!("{}{key}", self.origin)
-    }
-}
-
-fn to_serde(json: &JsonValue) -> Value {
-    match json {
-        JsonValue::Null => Value::Null,
-        JsonValue::Bool(flag) => Value::from(*flag),
-        JsonValue::Int(number) => Value::from(*number),
-        // `8192.0` must serve as a size.
-        JsonValue::Float(number) if *number as i32 as f64 == *number => Value::from(*number as i32),
-        JsonValue::Float(number) if number.is_finite() => Value::from(*number),
-        // As text, Infinity and NaN are an error only in a key that is read.
-        JsonValue::Float(number) => Value::from(number.to_string()),
-        JsonValue::Str(text) => Value::from(text.as_ref()),
-        JsonValue::Array(items) => items.iter().map(to_serde).collect(),
-        JsonValue::Object(entries) => entries
-            .iter()
-            .map(|(key, value)| (key.as_ref(), to_serde(value)))
-            .collect(),
     }
 }

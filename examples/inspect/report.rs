@@ -22,6 +22,7 @@ pub struct TowerReport {
     model_type: Option<String>,
     layer_count: Option<usize>,
     pub rotations: Vec<RotationReport>,
+    unrotated_layers: Vec<usize>,
     notes: Vec<Note>,
 }
 
@@ -44,11 +45,18 @@ impl TowerReport {
     pub fn new(config: &RopeConfig, seq_len: usize) -> Result<Self> {
         let parts = config.split();
         let rotations = parts.iter().map(|part| RotationReport::new(part, seq_len));
+        let (layers, rotated) = (
+            0..config.layer_count().unwrap_or(0),
+            config.rotated_layers(),
+        );
         Ok(Self {
             tower: config.tower(),
             model_type: config.model_type().map(Into::into),
             layer_count: config.layer_count(),
             rotations: rotations.collect::<Result<_>>()?,
+            unrotated_layers: layers
+                .filter(|layer| rotated.binary_search(layer).is_err())
+                .collect(),
             notes: config.notes().to_vec(),
         })
     }
@@ -102,6 +110,13 @@ impl fmt::Display for Report {
             writeln!(f, "{gap}{}", tower.title())?;
             for rotation in &tower.rotations {
                 write_rotation(f, rotation, self.seq_len)?;
+            }
+            if !tower.unrotated_layers.is_empty() {
+                writeln!(
+                    f,
+                    "\n  layers {} are not rotated",
+                    runs(&tower.unrotated_layers)
+                )?;
             }
             if !tower.notes.is_empty() {
                 writeln!(f)?;

@@ -1,11 +1,15 @@
-//! A Llama decoder on `candle-rope`. `common/decoder.rs` shows where the rotation goes.
+//! Llama, Mistral, Qwen2 and Qwen3 on `candle-rope`, from safetensors or GGUF files.
+//! `common/decoder.rs` shows where the rotation goes.
 //!
 //! ```text
 //! cargo run --release --example llama -- --prompt "Why is the sky blue?"
 //! ```
 
+mod bench;
 #[path = "../common/mod.rs"]
 mod common;
+mod gguf;
+mod model;
 mod perplexity;
 
 use std::num::NonZeroUsize;
@@ -14,30 +18,32 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
 use candle_core::{Device, Tensor};
-use candle_rope::Tower;
 use clap::Parser;
 
 use common::chat::Chat;
-use common::checkpoint::{Checkpoint, read_text};
-use common::cli::CommonArgs;
-use common::decoder::{Decoder, DecoderConfig};
+use common::checkpoint::read_text;
+use common::cli::{CommonArgs, embedding};
+use common::decoder::Decoder;
 use common::generate::generate;
 use common::replay::{self, Replay};
 use common::sequence::Prompt;
-use common::settings::Settings;
+use model::Model;
 
-const DEFAULT_RMS_NORM_EPS: f64 = 1e-6;
-
-/// Generates text with a Llama model, under its own RoPE settings or yours.
+/// Generates text with a Llama, Mistral, Qwen2 or Qwen3 model, under its own RoPE settings or yours.
 #[derive(Parser)]
 struct Args {
-    /// A folder, or an id on the Hugging Face hub
+    /// A folder, a .gguf file, or an id on the Hugging Face hub
     #[arg(
         long,
-        value_name = "DIR_OR_HUB_ID",
+        value_name = "PATH_OR_HUB_ID",
         default_value = "HuggingFaceTB/SmolLM2-135M-Instruct"
     )]
     model: String,
+
+    /// For a GGUF file: a tokenizer.json, or a folder or hub id with a tokenizer and its chat
+    /// template [default: the file's own]
+    #[arg(long, value_name = "PATH_OR_HUB_ID")]
+    tokenizer: Option<String>,
 
     /// The message to answer
     #[arg(
@@ -59,51 +65,49 @@ struct Args {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "replay"])]
     perplexity: Option<PathBuf>,
 
+    /// Time the step before attention and the whole model, with this crate and with candle-nn
+    #[arg(long, conflicts_with_all = ["prompt", "replay", "perplexity", "max_tokens"])]
+    bench: bool,
+
     #[command(flatten)]
     common: CommonArgs,
 }
 
 fn main() -> ExitCode {
-    common::program::exit(run(&Args::parse()))
+    common::program::exit(run(&Args::parse()), &[common::gguf_files::HINT])
 }
 
 fn run(args: &Args) -> Result<()> {
     let device = args.common.device.open()?;
-    let dtype = args.common.dtype(&device)?;
-    let checkpoint = Checkpoint::open(&args.model)?;
-    let config_json = checkpoint.text("config.json")?;
-    let config = Settings::parse("config.json", &config_json)?;
-    config.expect("model_type", "llama")?;
+    let model = Model::open(&args.model, &args.common, &device)?;
+    let rope = embedding(&model.rope, &device)?;
+    if args.bench {
+        return bench::report(&model.decoder()?, &model.rope);
+    }
 
-    let rope = args.common.rope(&config_json, Tower::Text, &device)?;
     // The weights come last in each mode, so that bad input is refused before a long download.
-    let load_decoder = || -> Result<Decoder> {
-        let config = DecoderConfig::read(&config, DEFAULT_RMS_NORM_EPS)?;
-        Ok(Decoder::load(config, &checkpoint.weights(dtype, &device)?)?)
-    };
-
     if let (Some(input), Some(output)) = (&args.common.replay, &args.common.output) {
         let replay = Replay::read(input)?;
         let tokens = replay.tokens("input_ids")?;
-        let decoder = load_decoder()?;
+        let decoder = model.decoder()?;
         return replay::save(
             &replay.run(&decoder, &rope, &text_prompt(&decoder, &tokens)?)?,
             output,
         );
     }
 
-    let chat = Chat::load(&checkpoint, &config)?;
+    let chat = model.chat(args.tokenizer.as_deref())?;
     if let Some(path) = &args.perplexity {
         let tokens = encode_raw(&chat, &read_text(path)?)?;
-        return perplexity::report(&load_decoder()?, &rope, &tokens, args.max_tokens);
+        return perplexity::report(&model.decoder()?, &rope, &tokens, args.max_tokens);
     }
 
-    let tokens = if args.raw || !chat.has_template() {
+    let tokens = if args.raw || chat.template.is_none() {
         encode_raw(&chat, &args.prompt)?
     } else {
         chat.encode_message(chat.escape(&args.prompt).into())?
     };
-    let decoder = load_decoder()?;
+    let decoder = model.decoder()?;
     generate(
         &decoder,
         &rope,
@@ -116,7 +120,7 @@ fn run(args: &Args) -> Result<()> {
 /// Encodes text with no template, after whatever start token the tokenizer adds.
 fn encode_raw(chat: &Chat, text: &str) -> Result<Vec<u32>> {
     let add_special_tokens = true;
-    let encoding = chat.tokenizer().encode(text, add_special_tokens);
+    let encoding = chat.tokenizer.encode(text, add_special_tokens);
     Ok(encoding.map_err(|error| anyhow!(error))?.get_ids().to_vec())
 }
 

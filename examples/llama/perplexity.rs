@@ -44,7 +44,7 @@ pub fn report(
         |hidden| {
             let logits = decoder.logits(&hidden)?.squeeze(0)?;
             let targets = &tokens[losses.len() + 1..][..logits.dim(0)?];
-            let targets = Tensor::new(targets, decoder.device())?.unsqueeze(1)?;
+            let targets = Tensor::new(targets, &decoder.device)?.unsqueeze(1)?;
             let chosen = logits.gather(&targets, 1)?.squeeze(1)?;
             losses.extend((logits.log_sum_exp(1)? - chosen)?.to_vec1::<f32>()?);
             Ok(())

@@ -22,7 +22,7 @@ use serde_json::json;
 
 use common::chat::Chat;
 use common::checkpoint::Checkpoint;
-use common::cli::CommonArgs;
+use common::cli::{CommonArgs, embedding};
 use common::generate::generate;
 use common::replay::{self, Replay};
 use common::settings::Settings;
@@ -66,19 +66,19 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    common::program::exit(run(&Args::parse()))
+    common::program::exit(run(&Args::parse()), &[])
 }
 
 fn run(args: &Args) -> Result<()> {
     let device = args.common.device.open()?;
     let dtype = args.common.dtype(&device)?;
-    let checkpoint = Checkpoint::open(&args.model)?;
+    let checkpoint = Checkpoint::open("--model", &args.model)?;
     let config_json = checkpoint.text("config.json")?;
-    let settings = Settings::parse("config.json", &config_json)?;
+    let (settings, text) = Settings::of_config(&config_json, &args.common.reader(Tower::Text)?)?;
     let config = Config::read(&settings)?;
+    let vision = args.common.reader(Tower::Vision)?.read(&config_json)?;
 
-    let text_rope = args.common.rope(&config_json, Tower::Text, &device)?;
-    let vision_rope = args.common.rope(&config_json, Tower::Vision, &device)?;
+    let (text_rope, vision_rope) = (embedding(&text, &device)?, embedding(&vision, &device)?);
     // The weights come last in each mode, so that bad input is refused before a long download.
     let load_model = || -> Result<Qwen2Vl> {
         Qwen2Vl::load(&config, vision_rope, &checkpoint.weights(dtype, &device)?)

@@ -6,13 +6,12 @@ use candle_nn::VarBuilder;
 use candle_rope::RotaryEmbedding;
 use candle_rope::positions::{Grid, ModelFamily, MultimodalPrompt, Placeholders};
 
-use crate::common::decoder::{Decoder, DecoderConfig};
+use crate::common::decoder::Decoder;
+use crate::common::decoder_config::DecoderConfig;
 use crate::common::sequence::Prompt;
 use crate::common::settings::Settings;
 use crate::preprocess::Images;
 use crate::vision::{VisionConfig, VisionTower};
-
-const DEFAULT_RMS_NORM_EPS: f64 = 1e-5;
 
 pub struct Config {
     pub vision: VisionConfig,
@@ -23,8 +22,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(config: &Settings) -> Result<Self> {
-        config.expect("model_type", "qwen2_vl")?;
-        let decoder = DecoderConfig::read(config, DEFAULT_RMS_NORM_EPS)?;
+        let decoder = DecoderConfig::read(config, config.one_of("model_type", &["qwen2_vl"])?)?;
         Ok(Self {
             vision: VisionConfig::read(config, decoder.hidden_size)?,
             decoder,

@@ -4,15 +4,18 @@ use anyhow::{Context, Result};
 use candle_core::DType;
 use serde_json::json;
 
-use crate::support::{Model, case_roots, fixture, read_json};
+use crate::common;
+use crate::support::{Model, REPLAY, case_roots, fixture, read_json};
 
 #[test]
 fn replay_meets_every_case() -> Result<()> {
-    for root in case_roots() {
+    let kin = common::conformance().map(|root| root.join("tiny_decoders"));
+    for root in case_roots().chain(kin) {
         let mut checked = 0;
         for entry in root.read_dir()? {
             let entry = entry?;
-            if entry.file_name().to_string_lossy().starts_with("llama") {
+            let name = entry.file_name().into_string().unwrap();
+            if entry.path().is_dir() && !name.contains("_vl") {
                 let model = Model::of_case("llama", &entry.path())?;
                 model
                     .check_replay(&[])
@@ -68,6 +71,11 @@ fn reads_a_config_as_people_save_it() -> Result<()> {
     let config = std::fs::read_to_string(model.path("config.json"))?;
     let odd_keys = "\u{feff}{\"time_step_limit\": [0.0, Infinity], \"loss\": NaN, ";
     model.write("config.json", config.replacen('{', odd_keys, 1))?;
+    for unlimited in ["Infinity", "1000000000000000019884624838656"] {
+        let keys = format!(r#"{{"model_max_length": {unlimited}, "eos_token_id": 41.0}}"#);
+        model.write("generation_config.json", keys)?;
+        model.check_chat(&[])?;
+    }
     model.check_replay(&[])
 }
 
@@ -145,5 +153,44 @@ fn perplexity_in_chunks_equals_one_pass_in_transformers() -> Result<()> {
         .flat_map(str::split_whitespace)
         .collect();
     assert_eq!(found, ["2048", &band(0), &max_tokens, &band(1)]);
+    Ok(())
+}
+
+#[test]
+fn a_sliding_window_is_refused_only_once_it_would_matter() -> Result<()> {
+    // The prompt has 24 tokens, and 4 more are decoded.
+    let mistral = Model::of_case("llama", &fixture("mistral"))?;
+    for (window, got) in [(23, "got 24"), (27, "got 28")] {
+        mistral.set("config.json", &json!({ "sliding_window": window }))?;
+        mistral.assert_refuses(REPLAY, &["sliding_window", got]);
+    }
+
+    let qwen = Model::of_case("llama", &fixture("qwen2"))?;
+    let keys = json!({ "sliding_window": 8, "use_sliding_window": true, "max_window_layers": 2 });
+    qwen.set("config.json", &keys)?;
+    qwen.check_replay(&[])?;
+    qwen.set("config.json", &json!({ "max_window_layers": 1 }))?;
+    qwen.assert_refuses(REPLAY, &["sliding_window of 8"]);
+    Ok(())
+}
+
+#[test]
+fn bench_times_two_steps_that_agree() -> Result<()> {
+    let (stdout, _) = Model::of_case("llama", &fixture("qwen3"))?.run(&["--bench"])?;
+    assert_eq!(stdout.matches("candle-nn").count(), 2, "{stdout}");
+    let gap: f64 = stdout.split_whitespace().last().unwrap().parse()?;
+    assert!(gap < 2e-4, "{stdout}");
+    Ok(())
+}
+
+#[test]
+fn a_closed_stderr_changes_nothing() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    for (args, status) in [(["--max-tokens", "2"], 0), (["--dtype", "bf16"], 1)] {
+        let (reader, writer) = std::io::pipe()?;
+        drop(reader);
+        let output = model.command(&args).stderr(writer).output()?;
+        assert_eq!(output.status.code(), Some(status));
+    }
     Ok(())
 }

@@ -35,7 +35,7 @@ fn flags() -> Result<()> {
 #[test]
 fn configs() -> Result<()> {
     let cases = [
-        (json!({ "model_type": "qwen3" }), ["model_type", "qwen3"]),
+        (json!({ "model_type": "gemma" }), ["model_type", "gemma"]),
         (json!({ "hidden_act": "relu" }), ["hidden_act", "relu"]),
         (json!({ "vocab_size": null }), ["vocab_size", "missing"]),
         (
@@ -142,5 +142,19 @@ fn replay_tensors() -> Result<()> {
         &["--replay", "model.safetensors", "--output", "b"],
         &["input_ids"],
     );
+    Ok(())
+}
+
+#[test]
+fn logits_that_are_not_numbers() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    model.edit_tensors("model.safetensors", |weights| {
+        let scale = weights.get_mut("model.norm.weight").unwrap();
+        *scale = (&*scale * f64::NAN).unwrap();
+    })?;
+    model.write("text.txt", "abc")?;
+    for args in [&[][..], REPLAY, &["--perplexity", "text.txt"]] {
+        model.assert_refuses(args, &["NaN"]);
+    }
     Ok(())
 }

@@ -3,8 +3,10 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod hub;
 mod llama;
 mod llama_errors;
+mod llama_gguf;
 mod qwen2_vl;
 mod smollm2;
 mod support;

@@ -181,8 +181,8 @@ fn refuses_configs_that_it_cannot_run() -> Result<()> {
             ["model_type", "qwen2_5_vl"],
         ),
         (
-            json!({ "use_sliding_window": true }),
-            ["use_sliding_window", "got true"],
+            json!({ "use_sliding_window": true, "sliding_window": 4, "max_window_layers": 0 }),
+            ["sliding_window", "4 tokens"],
         ),
         (
             vision(json!({ "hidden_size": 48 })),

@@ -49,6 +49,8 @@ pub fn distance(a: &Tensor, b: &Tensor) -> Result<f32> {
 pub struct Model {
     example: &'static str,
     folder: TempDir,
+    /// What `--model` is given.
+    pub name: &'static str,
 }
 
 impl Model {
@@ -56,6 +58,7 @@ impl Model {
         Ok(Self {
             example,
             folder: TempDir::new()?,
+            name: ".",
         })
     }
 
@@ -111,11 +114,11 @@ impl Model {
     }
 
     /// The example, run inside the folder so that `args` can name its files.
-    fn command(&self, args: &[&str]) -> Command {
+    pub fn command(&self, args: &[&str]) -> Command {
         let mut command = common::example(self.example);
         command
             .current_dir(&self.folder)
-            .args(["--cpu", "--model", "."])
+            .args(["--cpu", "--model", self.name])
             .args(args);
         command
     }

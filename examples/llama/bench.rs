@@ -1,0 +1,180 @@
+//! `--bench`: the step before attention inside the whole model, with this crate and with candle-nn.
+
+use std::cell::Cell;
+use std::io::Write;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::rotary_emb::{rope, rope_i};
+use candle_rope::{HeadNorm, Pairing, RopeConfig, RotaryEmbedding};
+
+use crate::common::decoder::{BeforeAttention, Decoder};
+use crate::common::kv_cache::KvCache;
+use crate::common::progress::Progress;
+
+const PROMPT: usize = 256;
+const STEPS: usize = 32;
+const ROUNDS: usize = 5;
+
+/// The quickest way to write the step with candle-nn.
+struct CandleNn {
+    cos: Tensor,
+    sin: Tensor,
+    pairing: Pairing,
+}
+
+impl CandleNn {
+    fn new(config: &RopeConfig, dtype: DType) -> Result<Self> {
+        let (len, cpu) = (PROMPT + STEPS, &Device::Cpu);
+        let frequencies = config.frequencies(len)?;
+        let positions = Tensor::arange(0., len as f64, cpu)?.unsqueeze(1)?;
+        let angles = positions.broadcast_mul(&Tensor::new(frequencies.inv_freq(), cpu)?)?;
+        let scaled = |table: Tensor| (table * frequencies.attention_factor())?.to_dtype(dtype);
+        Ok(Self {
+            cos: scaled(angles.cos()?)?,
+            sin: scaled(angles.sin()?)?,
+            pairing: config.pairing()?,
+        })
+    }
+
+    fn at(&self, positions: Range<usize>) -> Result<Self> {
+        let rows = |table: &Tensor| table.narrow(0, positions.start, positions.len());
+        Ok(Self {
+            cos: rows(&self.cos)?,
+            sin: rows(&self.sin)?,
+            pairing: self.pairing,
+        })
+    }
+}
+
+impl BeforeAttention for CandleNn {
+    fn prepare(
+        &self,
+        [q, k, v]: [Tensor; 3],
+        norms: Option<&[HeadNorm; 2]>,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        let (tokens, head_dim) = (q.dim(1)?, cache.head_dim()?);
+        let heads = |x: Tensor, norm: Option<&HeadNorm>| {
+            let mut x = x.reshape((1, tokens, (), head_dim))?;
+            if let Some(norm) = norm {
+                x = candle_nn::ops::rms_norm(&x, norm.weight(), norm.eps() as f32)?;
+            }
+            x.transpose(1, 2)?.contiguous()
+        };
+        let rotate = |x: Tensor| match self.pairing {
+            Pairing::Interleaved => rope_i(&x, &self.cos, &self.sin),
+            _ => rope(&x, &self.cos, &self.sin),
+        };
+        let q = rotate(heads(q, norms.map(|[q_norm, _]| q_norm))?)?;
+        let k = rotate(heads(k, norms.map(|[_, k_norm]| k_norm))?)?;
+        let start = cache.grow(tokens)?;
+        cache.keys.slice_set(&k, 2, start)?;
+        cache.values.slice_set(&heads(v, None)?, 2, start)?;
+        Ok(q)
+    }
+}
+
+/// Adds up the time that a step takes in all layers.
+struct Timed<S>(S, Cell<Duration>);
+
+impl<S: BeforeAttention> BeforeAttention for Timed<S> {
+    fn prepare(
+        &self,
+        qkv: [Tensor; 3],
+        norms: Option<&[HeadNorm; 2]>,
+        cache: &mut KvCache,
+    ) -> Result<Tensor> {
+        let started = Instant::now();
+        let q = self.0.prepare(qkv, norms, cache);
+        self.1.set(self.1.get() + started.elapsed());
+        q
+    }
+}
+
+/// One forward pass.
+struct Sample {
+    logits: Tensor,
+    micros_per_layer: f64,
+    tokens_per_second: f64,
+}
+
+fn sample<S: BeforeAttention>(
+    decoder: &Decoder,
+    tokens: &[u32],
+    caches: &mut [KvCache],
+    make_step: impl FnOnce() -> Result<S>,
+) -> Result<Sample> {
+    let started = Instant::now();
+    // Looking up the angles counts as part of the step.
+    let step = Timed(make_step()?, Cell::new(started.elapsed()));
+    let hidden = decoder.forward(&decoder.embed(tokens)?, &step, caches)?;
+    Ok(Sample {
+        logits: decoder.logits(&hidden.narrow(1, tokens.len() - 1, 1)?)?,
+        micros_per_layer: step.1.get().as_secs_f64() * 1e6 / caches.len() as f64,
+        tokens_per_second: tokens.len() as f64 / started.elapsed().as_secs_f64(),
+    })
+}
+
+/// Runs every forward pass both ways in turn, and prints the medians.
+pub fn report(decoder: &Decoder, config: &RopeConfig) -> anyhow::Result<()> {
+    ensure!(
+        decoder.device.is_cpu(),
+        "--bench times the CPU, so it needs --cpu"
+    );
+    let tokens: Vec<u32> = (3..40).cycle().take(PROMPT + STEPS).collect();
+    let ours = RotaryEmbedding::new(config, &Device::Cpu)?.pinned(tokens.len())?;
+    let theirs = CandleNn::new(config, decoder.embed(&tokens)?.dtype())?;
+
+    let (mut prefill, mut decode) = (Vec::new(), Vec::new());
+    let progress = Progress::new("bench", ROUNDS);
+    for round in 0..ROUNDS {
+        let (mut our_caches, mut their_caches) = (decoder.new_caches()?, decoder.new_caches()?);
+        let steps = (PROMPT..tokens.len()).map(|position| position..position + 1);
+        for (pass, range) in std::iter::once(0..PROMPT).chain(steps).enumerate() {
+            let ids = &tokens[range.clone()];
+            let mut with_ours = || sample(decoder, ids, &mut our_caches, || ours.at(range.clone()));
+            let mut with_theirs =
+                || sample(decoder, ids, &mut their_caches, || theirs.at(range.clone()));
+            // Neither always goes second, when the weights are warmer.
+            let pair = if (round + pass) % 2 == 0 {
+                [with_ours()?, with_theirs()?]
+            } else {
+                let first = with_theirs()?;
+                [with_ours()?, first]
+            };
+            match pass {
+                0 => prefill.push(pair),
+                _ => decode.push(pair),
+            }
+        }
+        progress.advance(1);
+    }
+    drop(progress);
+
+    let mut stdout = std::io::stdout().lock();
+    writeln!(stdout, "phase    step         µs per layer  model tokens/s")?;
+    for (phase, pairs) in [("prefill", &prefill), ("decode", &decode)] {
+        for (index, name) in ["candle-rope", "candle-nn"].into_iter().enumerate() {
+            let micros = median(pairs.iter().map(|pair| pair[index].micros_per_layer));
+            let speed = median(pairs.iter().map(|pair| pair[index].tokens_per_second));
+            writeln!(stdout, "{phase:<8} {name:<12} {micros:>12.2} {speed:>15.1}")?;
+        }
+    }
+    let [ours, theirs] = &decode[decode.len() - 1];
+    let gap = (&ours.logits - &theirs.logits)?.abs()?.max_all()?;
+    writeln!(
+        stdout,
+        "the last logits differ by {:.1e}",
+        gap.to_scalar::<f32>()?
+    )?;
+    Ok(())
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
