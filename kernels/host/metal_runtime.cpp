@@ -8,23 +8,19 @@
 #include <unistd.h>
 
 #include <deque>
+#include <fstream>
 #include <mutex>
 #include <set>
 #include <utility>
 
 #include "objc.h"
 
-static float exchange_in_subgroup(float value, unsigned distance) {
-  return float(Grid::running->exchange(value, distance, 0));
-}
-
 #define __METAL_VERSION__
 #include "../rope.metal"
-#undef device
 #undef kernel
 
 float metal::simd_shuffle_xor(float value, u16 distance) {
-  return exchange_in_subgroup(value, distance);
+  return float(Grid::running->exchange(value, distance, 0));
 }
 
 namespace {
@@ -250,13 +246,15 @@ const Methods metal_methods = {
              return self->bytes;
            }),
 
-    // Kernels. A library is its source, and a function or a pipeline is its name.
+    // Kernels. They are built in, so the source is only saved for .ci/metal to check, and a
+    // function or a pipeline is its name.
     method("setFastMathEnabled:",
            [](Object* self, Selector, bool fast) { self->text = fast ? "" : "precise"; }),
     method("newLibraryWithSource:options:error:",
            [](Object*, Selector, Object* source, Object* options) {
              require(options && options->text == "precise", "fast math would drop NaN");
-             return with_text(source->text);
+             if (const char* path = getenv("ROPE_METAL_SOURCE")) std::ofstream(path) << source->text;
+             return new Object;
            }),
     method("newFunctionWithName:",
            [](Object*, Selector, Object* name) {

@@ -97,6 +97,7 @@ void objc_autoreleasePoolPop(void*) {}
 void *_OBJC_CLASS_NSString[8], *_OBJC_CLASS_NSArray[8], *_OBJC_CLASS_MTLCompileOptions[8],
     *_OBJC_CLASS_MTLFunctionConstantValues[8], *_OBJC_CLASS_MTLResidencySetDescriptor[8],
     *_NSConcreteStackBlock[32];
+void* objc_getClass(const char*) { return _OBJC_CLASS_NSString; }
 void* object_getClass(void* object) { return object; }
 const char* class_getName(void*) { return "stand-in"; }
 bool class_isMetaClass(void*) { return false; }

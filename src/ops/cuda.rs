@@ -11,8 +11,7 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Storage, bail};
 
 use super::launch::{
-    BUFFER_ORDER, Cache, Grid, HEADERS, Index, Kernel, Launch, Limits, PACK_BYTES, TableLaunch,
-    Variant,
+    BUFFER_ORDER, Cache, Grid, HEADERS, Kernel, Launch, Limits, PACK_BYTES, TableLaunch, Variant,
 };
 use super::plan::Plan;
 use super::storage::{BUFFERS, Buffers, Held};
@@ -36,7 +35,9 @@ struct Addresses<const N: usize>([u64; N]);
 // SAFETY: plain `repr(C)` data, laid out as in the kernel's source.
 unsafe impl<const N: usize> DeviceRepr for Addresses<N> {}
 // SAFETY: as above.
-unsafe impl<I: Index> DeviceRepr for Launch<I> {}
+unsafe impl DeviceRepr for Launch<u32> {}
+// SAFETY: as above.
+unsafe impl DeviceRepr for Launch<u64> {}
 // SAFETY: as above.
 unsafe impl DeviceRepr for TableLaunch {}
 

@@ -7,7 +7,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(super) use arguments::{Index, Launch};
+pub(super) use arguments::Launch;
 pub(super) use cache::Cache;
 pub(super) use kernel::{Kernel, Variant};
 pub(super) use table::TableLaunch;
