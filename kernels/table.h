@@ -33,8 +33,9 @@ ROPE_FN Position find_position(ROPE_PARAMS TableLaunch& launch, ROPE_BUFFER cons
   return position;
 }
 
-// The arithmetic of src/ops/cpu/trigonometry.rs: a wrapping multiply drops the whole turns exactly,
-// and a Taylor series about the nearest quarter turn does the rest. No library's sine is relied on.
+// The arithmetic of src/ops/cpu/trigonometry.rs: a wrapping multiply drops the whole turns
+// exactly, and a Taylor series about the nearest quarter turn does the rest. No library's sine is
+// relied on.
 ROPE_FN void write_cos_sin(ROPE_PARAMS TableLaunch& launch, u64 pair, Position position,
                            ROPE_BUFFER float* cosine, ROPE_BUFFER float* sine) {
   const u64 fraction = u64(i64(position.fraction * 4294967296.0f));

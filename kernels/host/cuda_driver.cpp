@@ -44,7 +44,7 @@ void F16::narrow(float a, float b, u16& first, u16& second) {
 
 namespace {
 
-enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, WHILE_CAPTURING = 900 };
+enum Status { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_FOUND = 500, WHILE_CAPTURING = 900 };
 
 struct Kernel {
   void* entry;
@@ -155,8 +155,8 @@ Status cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes) {
   return enqueue([=] { memcpy(to, from, bytes); });
 }
 
-Status cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes) { return host_copy(to, from, bytes); }
-Status cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) { return host_copy(to, from, bytes); }
+Status cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size) { return host_copy(to, from, size); }
+Status cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size) { return host_copy(to, from, size); }
 
 Status cuModuleLoadData(std::string** module, const char* ptx) {
   return *module = new std::string(ptx), OK;

@@ -1,8 +1,8 @@
 // Runs a grid of GPU threads on the calling thread, one subgroup after another.
 //
 // A thread runs to its end, unless it exchanges a value with another lane. Then it is parked, on a
-// stack of its own, until the subgroup's other threads have ended or are parked too. So the kernels'
-// own reduction runs here, and one that waits for a lane that never comes is reported.
+// stack of its own, until the subgroup's other threads have ended or are parked too. So the
+// kernels' own reduction runs here, and one that waits for a lane that never comes is reported.
 #pragma once
 
 #include <ucontext.h>

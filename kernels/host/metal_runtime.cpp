@@ -253,7 +253,8 @@ const Methods metal_methods = {
     method("newLibraryWithSource:options:error:",
            [](Object*, Selector, Object* source, Object* options) {
              require(options && options->text == "precise", "fast math would drop NaN");
-             if (const char* path = getenv("ROPE_METAL_SOURCE")) std::ofstream(path) << source->text;
+             const char* path = getenv("ROPE_METAL_SOURCE");
+             if (path) std::ofstream(path) << source->text;
              return new Object;
            }),
     method("newFunctionWithName:",

@@ -109,7 +109,7 @@ impl Pipeline {
         }
     }
 
-    /// Binds each launch as buffer 0, and after it the buffers in `order`, whose first is the table.
+    /// Binds each launch as buffer 0, and then the buffers in `order`, whose first is the table.
     fn run<T>(
         &self,
         device: &MetalDevice,

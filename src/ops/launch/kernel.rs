@@ -1,6 +1,7 @@
 //! Chooses the quickest kernel that can run a plan.
 
 use super::{Limits, PACK_BYTES};
+use crate::ops::Channels;
 use crate::ops::plan::{Format, OperandPlan, Plan, Strides};
 
 /// A packed kernel has a thread for each lane, and every GPU allows a block of this many.
@@ -150,54 +151,48 @@ fn reads_packs(plan: &Plan, width: usize) -> bool {
 }
 
 /// Whether the grid has a team for every head, and every index fits in 32 bits.
-///
-/// Indices count packs, so that 32 bits reach 32 GiB or more.
 fn fits(plan: &Plan, width: usize, limits: &Limits) -> bool {
-    let (batch, tokens) = (plan.batch, plan.tokens);
-    let within = |index: usize, unit: usize| index / unit <= limits.max_index;
-    // Weights and the table may be read in halves of a pack.
-    let half = width.div_ceil(2);
-    let operand_fits = |operand: &OperandPlan| {
-        let (heads, head_dim, pairs) = (
-            operand.heads,
-            operand.channels.head_dim,
-            operand.channels.pairs,
-        );
-        let last_of = |at: Strides, batch, tokens, [runs, run, run_stride]: [usize; 3]| {
-            let strides = [at.batch, at.head, at.token, run_stride, at.channel];
-            last(at.offset, [batch, heads, tokens, runs, run], strides)
-        };
-        let (unbroken, unit) = ([1, head_dim, 0], operand.dst_unit(width));
-        let destination_fits = match operand.pages {
-            None => within(last_of(operand.dst, batch, tokens, unbroken), unit),
-            Some(pages) => {
-                let runs = [head_dim / pages.run, pages.run, pages.run_stride];
-                let slot_strides = [pages.slot_batch_stride, pages.slot_token_stride];
-                within(
-                    last_of(operand.dst, pages.blocks, pages.block_size, runs),
-                    unit,
-                ) && within(pages.blocks * pages.block_size, 1)
-                    && within(last(pages.slot_offset, [batch, tokens], slot_strides), 1)
-            }
-        };
-        let table_strides = [plan.table_batch_stride, plan.table_token_stride, 1];
-        destination_fits
-            && within(head_dim, 1)
-            && within(last_of(operand.src, batch, tokens, unbroken), width)
-            && within(
-                last(plan.sin_offset, [batch, tokens, pairs], table_strides),
-                half,
-            )
-            && operand.norm.is_none_or(|norm| {
-                within(
-                    last(norm.weight_offset, [head_dim], [norm.weight_stride]),
-                    half,
-                )
-            })
-    };
     let heads = present(plan).fold(0, |sum, operand| operand.heads.saturating_add(sum));
-    std::iter::zip([tokens, heads, batch], limits.max_blocks).all(|(size, most)| size <= most)
-        && present(plan).all(operand_fits)
+    let sizes = [plan.tokens, heads, plan.batch];
+    std::iter::zip(sizes, limits.max_blocks).all(|(size, most)| size <= most)
+        && present(plan).all(|operand| largest_index(plan, operand, width) <= limits.max_index)
+}
+
+/// The largest that a kernel computes for an operand. Most count packs, and so reach 32 GiB or more.
+fn largest_index(plan: &Plan, operand: &OperandPlan, width: usize) -> usize {
+    let Plan { batch, tokens, .. } = *plan;
+    let Channels {
+        head_dim, pairs, ..
+    } = operand.channels;
+    let last_element = |at: Strides, [outer, inner, run, run_stride]: [usize; 4]| {
+        let dims = [outer, operand.heads, inner, head_dim / run, run];
+        last(
+            at.offset,
+            dims,
+            [at.batch, at.head, at.token, run_stride, at.channel],
+        )
+    };
+    let unpaged = [batch, tokens, head_dim, 0];
+    let (written, slot) = operand.pages.map_or((unpaged, 0), |pages| {
+        let strides = [pages.slot_batch_stride, pages.slot_token_stride];
+        let slot = last(pages.slot_offset, [batch, tokens], strides);
+        let shape = [pages.blocks, pages.block_size, pages.run, pages.run_stride];
+        (shape, slot.max(pages.blocks * pages.block_size))
+    });
+    let table_strides = [plan.table_batch_stride, plan.table_token_stride, 1];
+    let sine = last(plan.sin_offset, [batch, tokens, pairs], table_strides);
+    let weight = (operand.norm).map_or(0, |norm| {
+        last(norm.weight_offset, [head_dim], [norm.weight_stride])
+    });
+    let indices = [
+        last_element(operand.src, unpaged) / width,
+        last_element(operand.dst, written) / operand.dst_unit(width),
+        // These two may be read in halves of a pack.
+        sine.max(weight) / width.div_ceil(2),
+        slot,
+        head_dim,
+    ];
+    indices.into_iter().fold(0, usize::max)
 }
 
 /// The index of a view's last element.

@@ -1,4 +1,4 @@
-//! Spreads a plan over GPU threads. CUDA and Metal share all of this, and differ in their [`Limits`].
+//! Spreads a plan over GPU threads. CUDA and Metal differ only in their [`Limits`].
 
 mod arguments;
 mod cache;
@@ -69,8 +69,8 @@ pub(super) struct Grid {
 }
 
 impl Grid {
-    /// A team of `lanes` threads for each index of the three sizes, none of which is 0. Sizes beyond
-    /// the limits get fewer, and need a kernel that loops.
+    /// A team of `lanes` threads for each index of the three sizes, none of which is 0. Sizes
+    /// beyond the limits get fewer, and need a kernel that loops.
     fn new(lanes: usize, [batch, teams, tokens]: [usize; 3], limits: &Limits) -> Self {
         let room = limits.block_threads / lanes;
         // Blocks of one size that leave few threads idle: 40 heads are 20 and 20, not 32 and 8.

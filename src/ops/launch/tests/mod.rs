@@ -90,6 +90,29 @@ fn a_norm_and_the_caches_of_vllm_leave_the_sources_packed() -> Result<()> {
         Job { slots, ..q }.to(&keys),
         Job { slots, ..copied }.to(&values),
     ];
+    // The keys' indices count packs, and the values' count elements.
+    for (job, last) in [
+        (jobs[1], keys.elem_count() / 8 - 1),
+        (jobs[2], values.elem_count() - 1),
+    ] {
+        let plan = plan(64, &[job])?;
+        let within = |max_index| {
+            Kernel::choose(
+                &plan,
+                true,
+                &Limits {
+                    max_index,
+                    ..LIMITS
+                },
+            )
+            .name()
+        };
+        assert_eq!(
+            [within(last), within(last - 1)],
+            ["rope_fused_bf16", "rope_wide_bf16"]
+        );
+    }
+
     let plan = plan(64, &jobs)?;
     assert_eq!(name(&plan), "rope_fused_bf16");
     let kernel = Kernel::choose(&plan, true, &LIMITS);

@@ -45,7 +45,8 @@ fn assert_same_layouts<I>() {
         };
     }
     assert_same_layout!(Strides as Strides<I>: offset batch head token channel);
-    assert_same_layout!(Norm as Norm<I>: epsilon inverse_dim weight_bias kind offset stride padding);
+    assert_same_layout!(Norm as Norm<I>: epsilon inverse_dim weight_bias kind offset stride
+        padding);
     assert_same_layout!(Pages as Pages<I>: kind offset batch_stride token_stride capacity
         block_size);
     assert_same_layout!(Operand as Operand<I>: first_team teams heads lanes turning_lanes
