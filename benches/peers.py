@@ -6,7 +6,6 @@ token-major memory, with its cos/sin rows ready, and its result is checked befor
 
 import argparse
 import itertools
-import os
 import resource
 import statistics
 import subprocess
@@ -132,11 +131,9 @@ def time_peers(dtype: str, interleaved: bool, tokens: int, device: str) -> dict[
     return {name: measure(call, device) for name, call in peers.items()}
 
 
-def time_ours(command: list[str], call: str, row: str, preload: Path | None = None) -> float:
-    environment = os.environ | ({"LD_PRELOAD": str(preload)} if preload else {})
-    arguments = [*command, f"| {call} {row}"]
+def time_ours(command: list[str], call: str, row: str) -> float:
     table = subprocess.run(
-        arguments, check=True, stdout=subprocess.PIPE, text=True, env=environment
+        [*command, f"| {call} {row}"], check=True, stdout=subprocess.PIPE, text=True
     )
     return float(table.stdout.splitlines()[-1].split("|")[5])
 
@@ -145,9 +142,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda", "mps"], default="cpu")
     parser.add_argument("--binary", type=Path, help="a built benchmark, to run instead of cargo")
-    parser.add_argument(
-        "--preload", type=Path, help="an allocator for our new tensors, such as libmimalloc.so"
-    )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     args = parser.parse_args()
     features = {"cpu": "", "cuda": "cuda", "mps": "metal"}[args.device]
@@ -162,7 +156,7 @@ def main() -> None:
     )
     for dtype, pairing, tokens in itertools.product(args.dtypes, ["half", "interleaved"], sizes):
         row = f"| {dtype} | {pairing} | {tokens} |"
-        new = time_ours(command, "new", row, args.preload)
+        new = time_ours(command, "new", row)
         reused = time_ours(command, "reused", row)
         peers = time_peers(dtype, pairing == "interleaved", tokens, args.device)
         eager, compiled = peers["eager"].microseconds, peers["compile"].microseconds

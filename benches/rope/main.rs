@@ -15,6 +15,11 @@ use cases::Case;
 use layer::Layer;
 use row::Row;
 
+/// An allocator that keeps its pages, so that a large new tensor takes no page faults.
+#[cfg(with_mimalloc)]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 #[command(about = "Times candle-rope against a copy and a peer, and prints a Markdown table")]
 struct Args {

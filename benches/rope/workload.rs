@@ -107,8 +107,8 @@ pub fn copies(bytes: usize, device: &Device) -> Result<Vec<Call>> {
 
 /// A source and a destination that each begin on a page.
 ///
-/// Two vectors from `malloc` often begin 16 bytes apart within their pages. Loads then seem to
-/// depend on the stores just before them, and on AMD's CPUs `memcpy` can take many times as long.
+/// Two vectors from `malloc` often begin 16 bytes apart within their pages. That slows `memcpy`, by
+/// ten times or more on some of AMD's CPUs, and would flatter the op.
 struct Memcpy {
     memory: Vec<u8>,
     bytes: usize,

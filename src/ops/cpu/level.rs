@@ -80,18 +80,30 @@ impl Level {
     /// # Safety
     ///
     /// The kernel's own contract must hold.
+    #[inline(always)]
     pub(super) unsafe fn run(self, kernel: impl Kernel) {
         // SAFETY: only `available` makes a `Level`, after finding the features that it needs.
         unsafe {
             match self.0 {
-                InstructionSet::Scalar => kernel.run::<Scalar<f32>>(),
+                InstructionSet::Scalar => run_apart::<Scalar<f32>>(kernel),
                 #[cfg(target_arch = "x86_64")]
                 InstructionSet::Avx2 => super::x86::run_avx2(kernel),
                 #[cfg(target_arch = "x86_64")]
                 InstructionSet::Avx512 => super::x86::run_avx512(kernel),
                 #[cfg(target_arch = "aarch64")]
-                InstructionSet::Neon => kernel.run::<super::neon::Neon>(),
+                InstructionSet::Neon => run_apart::<super::neon::Neon>(kernel),
             }
         }
     }
+}
+
+/// Keeps the code of a level that needs no target features out of the callers of the others.
+///
+/// # Safety
+///
+/// That of [`Kernel::run`].
+#[inline(never)]
+unsafe fn run_apart<V: Vector<Float = f32>>(kernel: impl Kernel) {
+    // SAFETY: the caller's contract.
+    unsafe { kernel.run::<V>() }
 }

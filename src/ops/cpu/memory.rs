@@ -36,6 +36,7 @@ pub(super) struct Addresses<'a> {
 unsafe impl Sync for Addresses<'_> {}
 
 impl Addresses<'_> {
+    #[inline(always)]
     pub fn of<T>(&self, buffer: usize) -> *mut T {
         self.starts[self.owner[buffer]].cast()
     }

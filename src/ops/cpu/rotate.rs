@@ -194,6 +194,32 @@ impl Walk<'_> {
         }
     }
 
+    /// The tile at the first head of the first token, as yet of no size.
+    #[inline(always)]
+    fn first_tile<T: Element>(&self, weights: *const T::Float) -> Tile<T> {
+        let (plan, operand, addresses) = (self.plan, self.operand, self.addresses);
+        let heads = |buffer: usize, strides: &Strides| Heads {
+            first: addresses.of::<T>(buffer).wrapping_add(strides.offset),
+            head: strides.head,
+            token: strides.token,
+        };
+        let table = addresses.of::<T::Float>(buffer::TABLE).cast_const();
+        Tile {
+            heads: 0,
+            tokens: 0,
+            channels: operand.channels,
+            src: heads(buffer::SRC[self.index], &operand.src),
+            dst: heads(buffer::DST[self.index], &operand.dst),
+            cos: table.wrapping_add(plan.cos_offset),
+            sin: table.wrapping_add(plan.sin_offset),
+            row_stride: plan.table_token_stride,
+            scales: plan.scales.map(Float::nearest),
+            weights,
+            eps: Float::nearest(operand.norm.map_or(0.0, |norm| norm.eps)),
+            prefetches: self.is_head_major(operand.src) || self.is_head_major(operand.dst),
+        }
+    }
+
     #[inline(always)]
     unsafe fn for_tiles<T: Element>(
         &self,
@@ -202,51 +228,34 @@ impl Walk<'_> {
         weights: *const T::Float,
         visit: impl Fn(&Tile<T>),
     ) {
-        let (plan, operand, addresses) = (self.plan, self.operand, self.addresses);
-        let start = |buffer: [usize; 3], strides: Strides, [batch, token]: [usize; 2]| {
-            let offset = strides.offset + batch * strides.batch + token * strides.token;
-            Heads {
-                first: addresses.of::<T>(buffer[self.index]).wrapping_add(offset),
-                head: strides.head,
-                token: strides.token,
-            }
-        };
-        let table = addresses.of::<T::Float>(buffer::TABLE).cast_const();
+        let (plan, operand) = (self.plan, self.operand);
         let slots = operand.pages.as_ref().map(|pages| {
             // SAFETY: the type's contract.
-            unsafe { Slots::new(pages, addresses.of(buffer::SLOTS[self.index])) }
+            unsafe { Slots::new(pages, self.addresses.of(buffer::SLOTS[self.index])) }
         });
+        let mut tile = self.first_tile::<T>(weights);
+        let Tile {
+            src, dst, cos, sin, ..
+        } = tile;
         let bands_per_row = plan.tokens.div_ceil(band_tokens::<T>());
         for band in bands {
-            let (batch, mut token) = (
-                band / bands_per_row,
-                band % bands_per_row * band_tokens::<T>(),
-            );
+            let batch = band / bands_per_row;
+            let mut token = band % bands_per_row * band_tokens::<T>();
             let end = plan.tokens.min(token + band_tokens::<T>());
             while token < end {
                 let run = match &slots {
                     Some(slots) => slots.run(batch, token..end),
                     None => Some(([batch, token], end - token)),
                 };
-                let Some((place, tokens)) = run else {
+                let Some(([block, place], tokens)) = run else {
                     token += 1;
                     continue;
                 };
                 let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
-                let mut tile = Tile {
-                    heads: 0,
-                    tokens,
-                    channels: operand.channels,
-                    src: start(buffer::SRC, operand.src, [batch, token]),
-                    dst: start(buffer::DST, operand.dst, place),
-                    cos: table.wrapping_add(plan.cos_offset + row),
-                    sin: table.wrapping_add(plan.sin_offset + row),
-                    row_stride: plan.table_token_stride,
-                    scales: plan.scales.map(Float::nearest),
-                    weights,
-                    eps: Float::nearest(operand.norm.map_or(0.0, |norm| norm.eps)),
-                    prefetches: self.is_head_major(operand.src) || self.is_head_major(operand.dst),
-                };
+                (tile.cos, tile.sin) = (cos.wrapping_add(row), sin.wrapping_add(row));
+                tile.src.first = src.at(token, 0).wrapping_add(batch * operand.src.batch);
+                tile.dst.first = dst.at(place, 0).wrapping_add(block * operand.dst.batch);
+                tile.tokens = tokens;
                 let mut heads_left = operand.heads;
                 while heads_left > 0 {
                     tile.heads = heads_per_tile.min(heads_left);
