@@ -9,6 +9,8 @@ const ROUNDS: usize = 21;
 const CPU_SAMPLE: Duration = Duration::from_millis(3);
 /// Each wait for a GPU empties its memory pool, so a sample must also hide filling that again.
 const GPU_SAMPLE: Duration = Duration::from_millis(25);
+/// A longer call does not feel what the previous contestant left in the caches, and needs no warm-up.
+const LONG_MICROSECONDS: f64 = 30e3;
 
 pub type Call = Box<dyn FnMut() -> Result<()>>;
 
@@ -17,10 +19,11 @@ pub fn median_microseconds(contestants: &mut [Call], device: &Device) -> Result<
     let counts = (contestants.iter_mut())
         .map(|call| calls_per_sample(call, device))
         .collect::<Result<Vec<_>>>()?;
-    let mut samples = vec![Vec::new(); contestants.len()];
+    let mut samples = vec![Vec::<f64>::new(); contestants.len()];
     for _ in 0..ROUNDS {
         for ((call, &count), samples) in contestants.iter_mut().zip(&counts).zip(&mut samples) {
-            if device.is_cpu() {
+            let is_long = samples.last().is_some_and(|&last| last > LONG_MICROSECONDS);
+            if device.is_cpu() && !is_long {
                 sample(call, count, device)?;
             }
             samples.push(1e6 * sample(call, count, device)?.as_secs_f64() / f64::from(count));
@@ -42,7 +45,8 @@ fn calls_per_sample(call: &mut Call, device: &Device) -> Result<u32> {
     // The first call may compile kernels, start threads and map memory.
     sample(call, 1, device)?;
     let mut count = 1;
-    while sample(call, count, device)? < wanted {
+    // A sample can be slow by chance, so the count stands only when two in a row are long enough.
+    while sample(call, count, device)? < wanted || sample(call, count, device)? < wanted {
         count += count.div_ceil(2);
     }
     Ok(count)

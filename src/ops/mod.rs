@@ -74,13 +74,16 @@ fn rotate_with<const N: usize>(
 ) -> Result<[Tensor; N]> {
     let mut new = [const { None }; N];
     check_and_run(turn, table, &jobs, &mut new, &back_end)?;
-    let mut outputs = std::array::from_fn(|i| jobs[i].dst.unwrap_or(jobs[i].src).clone());
-    for ((output, job), new) in outputs.iter_mut().zip(&jobs).zip(&mut new) {
-        if let Some(storage) = new.take() {
-            *output = autograd::output(job, storage, turn, table)?;
-        }
-    }
-    Ok(outputs)
+    let mut status = Ok(());
+    let outputs = std::array::from_fn(|i| {
+        let job = &jobs[i];
+        let made = new[i]
+            .take()
+            .map(|storage| autograd::output(job, storage, turn, table));
+        let made = made.and_then(|made| made.map_err(|error| status = Err(error)).ok());
+        made.unwrap_or_else(|| job.dst.unwrap_or(job.src).clone())
+    });
+    status.map(|()| outputs)
 }
 
 /// Leaves in `new` the storage of each job that has no destination.

@@ -269,7 +269,7 @@ impl Case {
                 let operand = &self.operands[i];
                 let is_exact = operand.copied.is_some() && operand.weight.is_none();
                 assert_close(back_end, result, &wanted[i], is_exact)?;
-                if let BackEnd::Cpu(_) = back_end {
+                if back_end.device().is_cpu() {
                     let got = bits(result)?;
                     let first = first_on_cpu[i].get_or_insert(got.clone());
                     assert!(*first == got, "{back_end:?} differs from the first level");
