@@ -1,5 +1,6 @@
 //! The op on a CPU that has other work: busy cores, or a model's matmuls between its calls.
 
+use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -70,7 +71,7 @@ impl Company {
         let cores = std::thread::available_parallelism()?.get();
         std::thread::scope(|scope| {
             for _ in (1..cores).filter(|_| self == Self::BusyCores) {
-                scope.spawn(|| while !is_over.load(Ordering::Relaxed) {});
+                scope.spawn(|| while !black_box(is_over.load(Ordering::Relaxed)) {});
             }
             let result = (0..ROUNDS).try_for_each(&mut round);
             is_over.store(true, Ordering::Relaxed);

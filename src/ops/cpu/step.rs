@@ -104,10 +104,9 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
                 }
             }
             if Self::FORM == Form::PackedHalves {
-                for j in 0..2 {
-                    [weights[0][j], weights[N - 1][j]] =
-                        V::unzip([weights[0][j], weights[N - 1][j]]);
-                }
+                let ([a0, b0], [a1, b1]) = (weights[0], weights[N - 1]);
+                let (a, b) = (V::unzip([a0, a1]), V::unzip([b0, b1]));
+                (weights[0], weights[N - 1]) = ([a[0], b[0]], [a[1], b[1]]);
             }
             weights
         }
