@@ -8,9 +8,8 @@ use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device, Error, Module, Result, Tensor};
 use candle_rope::{Pairing, RopeConfig, RopeParameters, RotaryEmbedding};
 
-use crate::layer::{Cache, Layer, SMOLLM2};
 use crate::row::{Row, Times, label};
-use crate::timing::{Call, median};
+use crate::timing::Call;
 use crate::workload::Shape;
 
 const ROUNDS: usize = 10;
@@ -18,7 +17,7 @@ const ROUNDS: usize = 10;
 const TURN_SECONDS: f64 = 0.05;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Company {
+enum Company {
     Nothing,
     /// Every core but one.
     BusyCores,
@@ -87,20 +86,20 @@ fn timed<T>(call: impl FnOnce() -> Result<T>) -> Result<f64> {
     Ok(1e6 * start.elapsed().as_secs_f64())
 }
 
-pub fn all() -> Vec<Box<dyn Row>> {
-    use Company::*;
-    let mut rows: Vec<Box<dyn Row>> = Vec::new();
-    for company in [Nothing, BusyCores, Matmuls, QuantizedMatmuls] {
-        rows.extend([128, 512].map(|tokens| Box::new(Threads { company, tokens }) as _));
-    }
-    rows.extend([1, 512].map(|tokens| Box::new(SmallModel { tokens }) as _));
-    rows
-}
-
 /// `apply` against itself on one thread. These are means, since a median would hide rare stalls.
-struct Threads {
+pub struct Threads {
     company: Company,
     tokens: usize,
+}
+
+impl Threads {
+    pub fn all() -> impl Iterator<Item = Self> {
+        use Company::*;
+        let sizes = |company| [128, 512].map(|tokens| Self { company, tokens });
+        [Nothing, BusyCores, Matmuls, QuantizedMatmuls]
+            .into_iter()
+            .flat_map(sizes)
+    }
 }
 
 impl Row for Threads {
@@ -130,37 +129,6 @@ impl Row for Threads {
             ours,
             copy: None,
             peer_name: "one thread",
-            peer,
-        })
-    }
-}
-
-/// The step before attention in SmolLM2, the `llama` example's model, against candle-nn.
-struct SmallModel {
-    tokens: usize,
-}
-
-impl Row for SmallModel {
-    fn label(&self) -> String {
-        let call = "before attention, SmolLM2 between matmuls";
-        label(call, DType::F32, Pairing::HalfSplit, self.tokens)
-    }
-
-    fn measure(&self, device: &Device) -> Result<Times> {
-        let layer = Layer {
-            model: SMOLLM2,
-            cache: Cache::Buffer,
-            dtype: DType::F32,
-            tokens: self.tokens,
-        };
-        let (mut ours, mut peer) = (layer.ours(device)?, layer.candle_nn(device)?);
-        let samples =
-            Company::Matmuls.host([&mut || timed(&mut ours), &mut || timed(&mut peer)])?;
-        let [ours, peer] = samples.map(median);
-        Ok(Times {
-            ours,
-            copy: None,
-            peer_name: "candle-nn",
             peer,
         })
     }

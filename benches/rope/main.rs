@@ -12,6 +12,7 @@ use candle_core::Device;
 use clap::Parser;
 
 use cases::Case;
+use company::Threads;
 use layer::Layer;
 use row::Row;
 
@@ -44,7 +45,7 @@ fn main() -> Result<()> {
     rows.extend(Case::all(&device).into_iter().map(|row| Box::new(row) as _));
     rows.extend(Layer::all().into_iter().map(|row| Box::new(row) as _));
     if device.is_cpu() {
-        rows.extend(company::all());
+        rows.extend(Threads::all().map(|row| Box::new(row) as _));
     }
     println!("{}", row::HEADER);
     for row in rows {

@@ -32,7 +32,7 @@ pub fn median_microseconds(contestants: &mut [Call], device: &Device) -> Result<
     Ok(samples.into_iter().map(median).collect())
 }
 
-pub fn median(mut samples: Vec<f64>) -> f64 {
+fn median(mut samples: Vec<f64>) -> f64 {
     let middle = samples.len() / 2;
     *samples.select_nth_unstable_by(middle, f64::total_cmp).1
 }

@@ -10,10 +10,16 @@ use candle_core::{
 use super::{Job, Turn, storage, table_dtype};
 
 /// Makes a tensor of `result`, which is what the op made of `job`.
+#[inline]
 pub(super) fn output(job: &Job, result: Storage, turn: &Turn, table: &Tensor) -> Result<Tensor> {
     if !job.src.track_op() && !job.norm.is_some_and(|norm| norm.weight.track_op()) {
         return Ok(storage::into_tensor(result, job.src.dims()));
     }
+    tracked(job, result, turn, table)
+}
+
+#[inline(never)]
+fn tracked(job: &Job, result: Storage, turn: &Turn, table: &Tensor) -> Result<Tensor> {
     let rotated = Rotated {
         result: Mutex::new(Some(result)),
         turn: job.turns.then(|| (*turn, table.clone())),

@@ -34,65 +34,64 @@ pub(crate) use table::{Angles, Ids};
 /// Norms, rotates and stores up to three tensors in one launch, and returns each job's destination.
 ///
 /// `table` is contiguous `[2, batch or 1, rows, pairs]`: cosines, then sines.
+#[inline]
 pub(crate) fn rotate<const N: usize>(
     turn: &Turn,
     table: &Tensor,
     jobs: [Job; N],
 ) -> Result<[Tensor; N]> {
-    rotate_with(turn, table, jobs, |plan, buffers| {
-        dispatch(table.device(), plan, buffers)
-    })
+    let mut new = [const { None }; N];
+    check_and_run(turn, table, &jobs, &mut new)?;
+    outputs(turn, table, &jobs, &mut new)
 }
 
 /// [`rotate`] for jobs that all have destinations, which spares one token the cost of returning them.
+#[inline]
 pub(crate) fn write<const N: usize>(turn: &Turn, table: &Tensor, jobs: [Job; N]) -> Result<()> {
-    check_and_run(
-        turn,
-        table,
-        &jobs,
-        &mut [const { None }; N],
-        &|plan, buffers| dispatch(table.device(), plan, buffers),
-    )
+    check_and_run(turn, table, &jobs, &mut [const { None }; N])
 }
 
-fn dispatch(device: &Device, plan: &Plan, buffers: &mut Buffers) -> Result<()> {
-    match device {
-        Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
-        #[cfg(feature = "cuda")]
-        Device::Cuda(device) => cuda::rotate(device, &cuda::LIMITS, plan, buffers),
-        #[cfg(feature = "metal")]
-        Device::Metal(device) => metal::rotate(device, &metal::LIMITS, plan, buffers),
-        device => missing_back_end(device),
-    }
-}
-
+/// [`rotate`] on a back end of the test's choice.
+#[cfg(test)]
 fn rotate_with<const N: usize>(
     turn: &Turn,
     table: &Tensor,
     jobs: [Job; N],
-    back_end: impl Fn(&Plan, &mut Buffers) -> Result<()>,
+    back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<[Tensor; N]> {
     let mut new = [const { None }; N];
-    check_and_run(turn, table, &jobs, &mut new, &back_end)?;
-    let mut status = Ok(());
-    let outputs = std::array::from_fn(|i| {
-        let job = &jobs[i];
-        let made = new[i]
-            .take()
-            .map(|storage| autograd::output(job, storage, turn, table));
-        let made = made.and_then(|made| made.map_err(|error| status = Err(error)).ok());
-        made.unwrap_or_else(|| job.dst.unwrap_or(job.src).clone())
-    });
-    status.map(|()| outputs)
+    check_and_run_with(turn, table, &jobs, &mut new, back_end)?;
+    outputs(turn, table, &jobs, &mut new)
 }
 
 /// Leaves in `new` the storage of each job that has no destination.
+///
+/// What every call runs is inlined here, and what few calls run is not: see [`error`].
 fn check_and_run(
     turn: &Turn,
     table: &Tensor,
     jobs: &[Job],
     new: &mut [Option<Storage>],
-    back_end: &dyn Fn(&Plan, &mut Buffers) -> Result<()>,
+) -> Result<()> {
+    check_and_run_with(turn, table, jobs, new, |plan, buffers| {
+        match table.device() {
+            Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => cuda::rotate(device, &cuda::LIMITS, plan, buffers),
+            #[cfg(feature = "metal")]
+            Device::Metal(device) => metal::rotate(device, &metal::LIMITS, plan, buffers),
+            device => missing_back_end(device),
+        }
+    })
+}
+
+#[inline(always)]
+fn check_and_run_with(
+    turn: &Turn,
+    table: &Tensor,
+    jobs: &[Job],
+    new: &mut [Option<Storage>],
+    back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<()> {
     let plan = Plan::new(turn, table, jobs)?;
     let mut buffers = Buffers::new();
@@ -122,6 +121,25 @@ fn check_and_run(
     }
     plan.check_overlap(jobs, &buffers)?;
     back_end(&plan, &mut buffers)
+}
+
+#[inline]
+fn outputs<const N: usize>(
+    turn: &Turn,
+    table: &Tensor,
+    jobs: &[Job; N],
+    new: &mut [Option<Storage>; N],
+) -> Result<[Tensor; N]> {
+    let mut status = Ok(());
+    let outputs = std::array::from_fn(|i| {
+        let job = &jobs[i];
+        let made = new[i]
+            .take()
+            .map(|storage| autograd::output(job, storage, turn, table));
+        let made = made.and_then(|made| made.map_err(|error| status = Err(error)).ok());
+        made.unwrap_or_else(|| job.dst.unwrap_or(job.src).clone())
+    });
+    status.map(|()| outputs)
 }
 
 /// Makes the table `[2, batch, tokens, pairs]` of `ids`, in f32 or f64, without reading them back.
@@ -165,6 +183,7 @@ fn table_with(
 }
 
 /// Candle can have a GPU back end switched on while this crate does not.
+#[cold]
 fn missing_back_end(device: &Device) -> Result<()> {
     let feature = if device.is_cuda() { "cuda" } else { "metal" };
     bail!(

@@ -37,14 +37,24 @@ impl View {
     /// Whether two different indices name one element.
     #[inline]
     pub fn overlaps_itself(&self) -> Overlap {
-        if self.dims.contains(&0) || self.is_nested() {
+        // Nearly every tensor is nested in one of these two orders.
+        let order = match self.strides[1] < self.strides[2] {
+            true => [4, 3, 1, 2, 0],
+            false => [4, 3, 2, 1, 0],
+        };
+        if self.is_nested(order) {
             return Overlap::No;
         }
         self.search_itself()
     }
 
-    #[cold]
+    #[inline(never)]
     fn search_itself(&self) -> Overlap {
+        let mut order = std::array::from_fn(|i| i);
+        order.sort_unstable_by_key(|&i| self.strides[i]);
+        if self.dims.contains(&0) || self.is_nested(order) {
+            return Overlap::No;
+        }
         if (0..RANK).any(|i| self.dims[i] > 1 && self.strides[i] == 0) {
             return Overlap::Yes;
         }
@@ -96,15 +106,17 @@ impl View {
         solve(&terms[..=last], distance, &mut self.steps())
     }
 
-    /// Whether each stride steps over all that the smaller ones reach, as in nearly every tensor.
+    /// Whether each stride steps over all that those before it in `order` reach.
     #[inline]
-    fn is_nested(&self) -> bool {
-        let Self { dims, strides, .. } = self;
-        let reach_below = |i: usize| -> usize {
-            let smaller = (0..RANK).filter(|&j| j != i && strides[j] <= strides[i]);
-            smaller.map(|j| (dims[j] - 1) * strides[j]).sum()
-        };
-        (0..RANK).all(|i| dims[i] == 1 || strides[i] > reach_below(i))
+    fn is_nested(&self, order: [usize; RANK]) -> bool {
+        let mut reach = 0usize;
+        order.into_iter().all(|i| {
+            let (steps, stride) = (self.dims[i].saturating_sub(1), self.strides[i]);
+            let is_clear = steps == 0 || stride > reach;
+            // This wraps only for an empty view, which has no overlap to miss.
+            reach = reach.wrapping_add(steps.wrapping_mul(stride));
+            is_clear
+        })
     }
 
     fn terms(&self) -> [Term; RANK] {

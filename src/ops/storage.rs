@@ -76,6 +76,7 @@ struct Request<'a> {
 }
 
 impl Drop for Buffers<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.held[..self.count].fill_with(|| None);
     }
@@ -146,7 +147,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// Locks every storage, and checks that each tensor lies inside its own.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&mut self) -> Result<()> {
         for place in 0..self.count {
             let Some(Request { lock, writes, .. }) = self.requests[place] else {
@@ -309,6 +310,7 @@ pub(super) unsafe fn allocate(dims: &[usize], dtype: DType, device: &Device) -> 
 }
 
 /// A contiguous tensor that records no gradient.
+#[inline]
 pub(super) fn into_tensor(storage: Storage, dims: &[usize]) -> Tensor {
     Tensor::from_storage(storage, dims, BackpropOp::none(), false)
 }

@@ -60,21 +60,24 @@ impl Level {
     #[inline]
     pub fn best() -> Result<Self> {
         static BEST: OnceLock<std::result::Result<Level, String>> = OnceLock::new();
-        let chosen = BEST.get_or_init(|| {
-            let levels = Self::available();
-            let Some(wanted) = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty()) else {
-                return Ok(levels[0].1);
-            };
-            let level = levels.iter().find(|(name, _)| wanted == *name);
-            level.map(|(_, level)| *level).ok_or_else(|| {
-                let names: Vec<_> = levels.iter().map(|(name, _)| name).collect();
-                format!("{OVERRIDE} must be one of {names:?} on this CPU, got {wanted:?}")
-            })
-        });
+        let chosen = BEST.get_or_init(Self::choose);
         match chosen {
             Ok(level) => Ok(*level),
             Err(message) => refuse!("rope: {message}"),
         }
+    }
+
+    #[cold]
+    fn choose() -> std::result::Result<Self, String> {
+        let levels = Self::available();
+        let Some(wanted) = std::env::var_os(OVERRIDE).filter(|name| !name.is_empty()) else {
+            return Ok(levels[0].1);
+        };
+        let level = levels.iter().find(|(name, _)| wanted == *name);
+        level.map(|(_, level)| *level).ok_or_else(|| {
+            let names: Vec<_> = levels.iter().map(|(name, _)| name).collect();
+            format!("{OVERRIDE} must be one of {names:?} on this CPU, got {wanted:?}")
+        })
     }
 
     /// # Safety

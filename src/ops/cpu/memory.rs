@@ -5,6 +5,8 @@ use candle_core::{CpuStorage, DType, Result, Storage};
 use crate::ops::error::refuse;
 use crate::ops::storage::{BUFFERS, Buffers};
 
+pub(super) const CACHE_LINE: usize = 64;
+
 /// Evaluates `$body` on the vector inside a storage of a dtype that the kernels take.
 macro_rules! with_vec {
     ($storage:expr, |$vec:ident| $body:expr, $otherwise:expr) => {

@@ -7,6 +7,7 @@ mod memory;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod norm;
+mod rest;
 mod rotate;
 mod scatter;
 mod slots;

@@ -30,9 +30,10 @@ const fn band_tokens<T>() -> usize {
     }
 }
 
+#[inline]
 pub(in crate::ops) fn rotate(level: Level, plan: &Plan, buffers: &mut Buffers) -> Result<()> {
     let addresses = &addresses(buffers);
-    for (operand, slots) in plan.operands.iter().zip(buffer::SLOTS) {
+    for (operand, &slots) in plan.operands.iter().zip(&buffer::SLOTS) {
         if let Some(pages) = &operand.pages {
             // SAFETY: the plan was checked against these buffers, which stay locked until we return.
             unsafe { Slots::new(pages, addresses.of(slots)) }.check(plan)?;
@@ -88,6 +89,7 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
+    #[inline(always)]
     unsafe fn run<T: Element>(&self, bands: Range<usize>) {
         let head_dim = self.operand.channels.head_dim;
         // SAFETY: the type's contract, and the scratch memory holds `head_dim` weights.

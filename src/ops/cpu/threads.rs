@@ -38,6 +38,7 @@ pub(super) fn for_ranges(items: usize, bytes: usize, work: impl Fn(Range<usize>)
     }
 }
 
+#[inline(never)]
 fn share(items: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
     // The barrier pool's size is how Candle tells of `CANDLE_NUM_THREADS`.
     let allowed = rayon_core::current_num_threads().min(barrier_pool().n_workers() + 1);

@@ -4,13 +4,13 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::level::{Kernel, Level};
-use super::memory::prefetch;
+use super::memory::{CACHE_LINE, prefetch};
 use super::norm::{factor, sum_of_squares};
+use super::rest::{CopyRest, norm_rest};
 use super::step::Step;
 use super::vector::{Element, Float, Scalar, Vector};
 use crate::ops::Channels;
 
-const CACHE_LINE: usize = 64;
 /// The most heads that a tile has, over all of its tokens.
 pub(super) const MAX_HEADS: usize = 256;
 
@@ -59,15 +59,39 @@ impl<T: Element> Tile<T> {
     /// The type's contract.
     #[inline]
     pub unsafe fn run(&self, level: Level) {
+        let has_norm = !self.weights.is_null();
+        let Channels {
+            head_dim,
+            pairs,
+            block_pairs,
+            ..
+        } = self.channels;
         // SAFETY: the caller's contract.
         unsafe {
-            match (self.channels.block_pairs == 1, !self.weights.is_null()) {
+            match (block_pairs == 1, has_norm) {
+                (_, false) if pairs == 0 => {}
                 (false, false) => level.run(Variant::<T, false, false>(self)),
                 (false, true) => level.run(Variant::<T, false, true>(self)),
                 (true, false) => level.run(Variant::<T, true, false>(self)),
                 (true, true) => level.run(Variant::<T, true, true>(self)),
             }
+            if !has_norm && 2 * pairs < head_dim && self.src.first != self.dst.first {
+                level.run(CopyRest(self));
+            }
         }
+    }
+
+    /// The channels before and after those that turn.
+    #[inline(always)]
+    pub fn rest(&self) -> impl Iterator<Item = Range<usize>> {
+        let Channels {
+            head_dim,
+            start,
+            pairs,
+            ..
+        } = self.channels;
+        let runs = [0..start, start + 2 * pairs..head_dim];
+        runs.into_iter().filter(|run| !run.is_empty())
     }
 }
 
@@ -87,12 +111,6 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
 {
     #[inline(always)]
     unsafe fn run<V: Vector<Float = f32>>(self) {
-        let Channels {
-            head_dim,
-            start,
-            pairs,
-            ..
-        } = self.0.channels;
         let mut factors = [MaybeUninit::<T::Float>::uninit(); MAX_HEADS];
         let factors = factors.as_mut_ptr().cast::<T::Float>();
         // SAFETY: the tile's contract.
@@ -101,12 +119,8 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
                 self.find_factors::<T::Lanes<V>>(factors);
             }
             self.turn::<T::Lanes<V>>(factors);
-            if 2 * pairs < head_dim && (NORM || self.0.src.first != self.0.dst.first) {
-                for channels in [0..start, start + 2 * pairs..head_dim] {
-                    if !channels.is_empty() {
-                        self.pass_through::<T::Lanes<V>>(channels, factors);
-                    }
-                }
+            if NORM {
+                norm_rest::<T, T::Lanes<V>>(self.0, factors);
             }
         }
     }
@@ -222,80 +236,6 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
                 }
             }
             block.next += pairs;
-        }
-    }
-
-    /// Norms or copies channels that do not turn.
-    #[inline(always)]
-    unsafe fn pass_through<V: Vector<Float = T::Float>>(
-        &self,
-        channels: Range<usize>,
-        factors: *const T::Float,
-    ) {
-        let (tile, first, len) = (*self.0, channels.start, channels.len());
-        for token in 0..tile.tokens {
-            for head in 0..tile.heads {
-                // SAFETY: the tile's contract; the channels lie in `0..head_dim`.
-                unsafe {
-                    let src = tile.src.at(token, head).add(first);
-                    let dst = tile.dst.at(token, head).add(first);
-                    if NORM {
-                        let factor = factors.add(token * tile.heads + head).read();
-                        let weights = tile.weights.add(first);
-                        let whole = len - len % V::LANES;
-                        scale::<T, V>(src, dst, 0..whole, factor, weights);
-                        scale::<T, Scalar<_>>(src, dst, whole..len, factor, weights);
-                    } else {
-                        let ahead = tile.prefetches.then_some([tile.src.token, tile.dst.token]);
-                        copy(src, dst, len, ahead);
-                    }
-                }
-            }
-        }
-    }
-}
-
-/// # Safety
-///
-/// The CPU must support `V`, and the pointers be valid for `channels`, which fill whole vectors.
-#[inline(always)]
-unsafe fn scale<T: Element, V: Vector<Float = T::Float>>(
-    src: *const T,
-    dst: *mut T,
-    channels: Range<usize>,
-    factor: T::Float,
-    weights: *const T::Float,
-) {
-    for c in channels.step_by(V::LANES) {
-        // SAFETY: the caller's contract.
-        unsafe {
-            let normed = V::load(src.add(c)).mul(V::splat(factor));
-            normed.mul(V::load(weights.add(c))).store(dst.add(c));
-        }
-    }
-}
-
-/// Copies a run too short to be worth a call of `memcpy`, and asks for those that lie `ahead`.
-///
-/// # Safety
-///
-/// Both pointers must be valid for `len` elements.
-#[inline(always)]
-unsafe fn copy<T>(src: *const T, dst: *mut T, len: usize, ahead: Option<[usize; 2]>) {
-    type Line = [u8; CACHE_LINE];
-    let line = CACHE_LINE / size_of::<T>();
-    // SAFETY: the caller's contract.
-    unsafe {
-        if len < line {
-            return dst.copy_from(src, len);
-        }
-        // The last line may overlap the one before.
-        for at in (0..len).step_by(line).map(|at| at.min(len - line)) {
-            if let Some([src_step, dst_step]) = ahead {
-                prefetch(src.wrapping_add(at + src_step));
-                prefetch(dst.wrapping_add(at + dst_step));
-            }
-            (dst.add(at).cast::<Line>()).write(src.add(at).cast::<Line>().read());
         }
     }
 }

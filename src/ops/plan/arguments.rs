@@ -23,12 +23,11 @@ impl Plan {
             )
         };
 
-        let ([batch, _, tokens, _], _) = describe(first.name, first.src, turn.layout)?;
         let mut plan = Self {
             format,
             operands: Default::default(),
-            batch,
-            tokens,
+            batch: 0,
+            tokens: 0,
             cos_offset: 0,
             sin_offset: 0,
             table_batch_stride: 0,
@@ -47,7 +46,9 @@ impl Plan {
             check_device("", name, src, table)?;
             let (dims, strides) = describe(name, src, turn.layout)?;
             operand.channels = channels(job, dims[3], turn)?;
-            if (batch, tokens) != (dims[0], dims[2]) {
+            if std::ptr::eq(job, first) {
+                (plan.batch, plan.tokens) = (dims[0], dims[2]);
+            } else if (plan.batch, plan.tokens) != (dims[0], dims[2]) {
                 refuse!(
                     "rope: {} and {name} must have the same batch size and token count as {}, got \
                      {:?} and {:?}",
@@ -133,11 +134,8 @@ impl OperandPlan {
             )
         }
         if let Some(slots) = job.slots {
-            check_device("the slots of ", name, slots, src)?;
-            check_countable("the paged cache", dst.dims())?;
-            let (pages, strides) = Pages::new(name, dims, dst, slots)?;
-            (self.pages, self.dst) = (Some(pages), strides);
-        } else if dst.dims() == src.dims() {
+            return self.set_pages(job, dims, dst, slots);
+        } else if dst.dims().iter().eq(src.dims()) {
             self.dst = describe(name, dst, layout)?.1;
         } else {
             refuse!(
@@ -146,6 +144,21 @@ impl OperandPlan {
                 dst.dims()
             )
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn set_pages(
+        &mut self,
+        job: &Job,
+        dims: [usize; 4],
+        cache: &Tensor,
+        slots: &Tensor,
+    ) -> Result<()> {
+        check_device("the slots of ", job.name, slots, job.src)?;
+        check_countable("the paged cache", cache.dims())?;
+        let (pages, strides) = Pages::new(job.name, dims, cache, slots)?;
+        (self.pages, self.dst) = (Some(pages), strides);
         Ok(())
     }
 }
@@ -180,6 +193,7 @@ pub(crate) fn token_count(name: &str, tensor: &Tensor, layout: HeadLayout) -> Re
 }
 
 /// Refuses `rows` rows of `positions` positions unless they fit the tokens of `tensor`.
+#[inline(never)]
 pub(crate) fn check_positions(
     name: &str,
     tensor: &Tensor,
@@ -225,7 +239,7 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
     Ok(turn.channels)
 }
 
-#[inline]
+#[inline(never)]
 fn check_norm(job: &Job, norm: &Norm, head_dim: usize) -> Result<NormPlan> {
     let (name, weight, dtype) = (job.name, &norm.weight, job.src.dtype());
     if weight.dims() != [head_dim] {
@@ -259,7 +273,7 @@ fn describe_layout(layout: HeadLayout) -> &'static str {
 }
 
 /// A tensor's sizes as `[batch, heads, tokens, head_dim]`, and its strides.
-#[inline(always)]
+#[inline(never)]
 fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 4], Strides)> {
     let reorder = |values: &[usize], missing_batch| match (layout, values) {
         (HeadLayout::HeadsFirst, &[b, h, t, d]) | (HeadLayout::TokensFirst, &[b, t, h, d]) => {
