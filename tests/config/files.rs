@@ -155,3 +155,18 @@ fn text_from_a_file_stays_short_and_on_one_line() {
         &["x…", "convention"],
     );
 }
+
+#[test]
+fn unread_keys_have_a_limit() {
+    let blocks = |count| {
+        model(
+            "llama",
+            json!({"blocks": vec![json!({"rope_x": 1}); count]}),
+        )
+    };
+    assert_eq!(read(&blocks(10_000)).notes().len(), 10_000);
+    assert_refused(
+        RopeConfig::from_value(&blocks(10_001)),
+        &["10000", "blocks[10000]"],
+    );
+}

@@ -8,8 +8,13 @@ mod in_code;
 mod layers;
 mod mutations;
 mod notes;
+mod overrides;
+mod own_code;
+mod own_type;
+mod record;
 mod refusals;
 mod towers;
+mod untyped;
 
 use candle_rope::{NoteKind, Origin, RopeConfig};
 use serde_json::{Value, json};

@@ -1,12 +1,13 @@
 //! Whatever is done to a valid config, the result is a finite rotation or an error.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 
 use candle_core::{DType, Device, Tensor};
 use candle_rope::{ConfigReader, RopeConfig, RotaryEmbedding, Tower};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value, json};
 
 use crate::common;
@@ -16,12 +17,14 @@ const FURTHER_KEYS: &str = "rope_type type rope_theta factor alpha beta_fast msc
     attention_factor partial_rotary_factor original_max_position_embeddings short_mscale \
     max_position_embeddings mrope_section rope_scaling rope_parameters full_attention rotary_dim \
     head_dim hidden_size num_attention_heads num_hidden_layers layer_types no_rope_layers \
-    layer_rope_theta sliding_window_pattern first_k_dense_replace per_layer_config text_config";
+    layer_rope_theta sliding_window_pattern first_k_dense_replace per_layer_config text_config \
+    llm_config _class_name architectures axes_dims dim n_heads yarn rope_ratio use_mla";
 
 static CONFIGS: LazyLock<Vec<Value>> = LazyLock::new(|| {
     let read = |name| std::fs::read_to_string(common::fixtures().join(name)).unwrap();
     // Rotation cases are few, but have by far the most keys to break.
-    let lines = read("rotations.jsonl").repeat(10) + &read("families.jsonl");
+    let lines =
+        (read("rotations.jsonl") + &read("own_code.jsonl")).repeat(10) + &read("families.jsonl");
     let config = |line| serde_json::from_str::<Value>(line).unwrap()["config"].take();
     lines.lines().map(config).collect()
 });
@@ -109,25 +112,33 @@ fn assert_finite(part: RopeConfig) -> candle_core::Result<()> {
     Ok(())
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 3000,
+#[test]
+fn a_changed_config_is_finite_or_refused() {
+    let cases = 3000;
+    let mut runner = TestRunner::new(ProptestConfig {
+        cases,
         rng_seed: RngSeed::Fixed(0),
         failure_persistence: None,
         ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn a_changed_config_is_finite_or_refused(
-        config in any::<Index>(),
-        edits in proptest::collection::vec(edit(), 1..4),
-    ) {
+    });
+    let accepted = Cell::new(0);
+    let changes = (any::<Index>(), proptest::collection::vec(edit(), 1..4));
+    let outcome = runner.run(&changes, |(config, edits)| {
         let mut config = config.get(&CONFIGS).clone();
         edits.into_iter().for_each(|edit| apply(&mut config, edit));
         for tower in [Tower::Text, Tower::Vision] {
             if let Ok(resolved) = ConfigReader::new().tower(tower).read(config.to_string()) {
+                accepted.set(accepted.get() + 1);
                 resolved.split().into_iter().try_for_each(assert_finite)?;
             }
         }
-    }
+        Ok(())
+    });
+    outcome.unwrap();
+    // Most edits break a config, but a reader that refused them all would prove nothing.
+    assert!(
+        accepted.get() > cases / 6,
+        "only {} were accepted",
+        accepted.get()
+    );
 }

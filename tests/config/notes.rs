@@ -122,3 +122,45 @@ fn settings_say_where_each_value_came_from() {
         .collect();
     assert!(sources.contains(&"rotary_emb_base"));
 }
+
+#[test]
+fn size_layer_and_rope_keys_are_listed_at_any_depth() {
+    let cases = [
+        (json!({"kv_channels": 64}), "kv_channels"),
+        (json!({"n_head": 8}), "n_head"),
+        (json!({"n_layer": 3}), "n_layer"),
+        (
+            json!({"hybrid_layer_pattern": [0, 1]}),
+            "hybrid_layer_pattern",
+        ),
+        (
+            json!({"attn": {"deep": {"rope_theta": 5}}}),
+            "attn.deep.rope_theta",
+        ),
+        (
+            json!({"blocks": [{}, {"head_dim": 8}]}),
+            "blocks[1].head_dim",
+        ),
+        (json!({"rope_interleaved": true}), "rope_interleaved"),
+        (json!({"alibi": true}), "alibi"),
+    ];
+    for (keys, path) in cases {
+        assert_no_effect("llama", keys, &[path]);
+    }
+}
+
+#[test]
+fn a_key_that_agrees_with_the_rotation_is_not() {
+    let keys = json!({
+        "rope_interleaved": false, "rope_traditional": false, "kv_channels": 32, "n_head": 4,
+        "n_layer": 32, "rotary_pct": 1.0, "rotary_dim": 32, "use_mrope": false,
+        "position_embedding_type": "rope", "attn": {"rope_theta": 1e4},
+        "original_max_position_embeddings": 2048, "rope_scaling": {"factor": 1},
+    });
+    assert_eq!(read(&model("llama", keys)).notes(), []);
+    assert_no_effect(
+        "cohere",
+        json!({"rope_interleaved": false}),
+        &["rope_interleaved"],
+    );
+}

@@ -107,3 +107,74 @@ fn a_model_without_text_gives_its_vision_tower() {
         Tower::Text
     );
 }
+
+#[test]
+fn an_unknown_model_is_told_what_to_find_out_and_no_model_to_try() {
+    let siglip = json!({"model_type": "siglip_vision_model"});
+    for tower in [Tower::Text, Tower::Vision] {
+        let error = ConfigReader::new()
+            .tower(tower)
+            .read_value(&siglip)
+            .unwrap_err()
+            .to_string();
+        let message = error.lines().next().unwrap();
+        for word in ["pairs", "base", "how many channels", "with_pairing"] {
+            assert!(message.contains(word), "{message}");
+        }
+        for word in ["llama", "pixtral", "--"] {
+            assert!(!message.to_lowercase().contains(word), "{message}");
+        }
+    }
+}
+
+#[test]
+fn defaults_never_stand_in_for_a_tower_that_is_elsewhere() {
+    let tower = model("qwen2", json!({"rope_theta": 1e6}));
+    let cases = [
+        (json!({"model_type": "llava", "lm": tower}), "lm."),
+        (
+            json!({"model_type": "llava", "text_config": {}, "llm_config": tower}),
+            "llm_config.",
+        ),
+        (
+            json!({"model_type": "qwen2_vl", "a": {"b": {"rope_theta": 5}}}),
+            "a.b.rope_theta",
+        ),
+        (
+            json!({"model_type": "qwen2_5_omni", "text_config": tower}),
+            "text_config.",
+        ),
+        (
+            json!({"model_type": "qwen2", "hidden_size": 64, "decoder": tower}),
+            "decoder.",
+        ),
+        (
+            json!({"model_type": "qwen2", "rope_scaling": {}, "text_config": tower}),
+            "text_config.",
+        ),
+        (
+            json!({"model_type": "internvl_chat"}),
+            "llm_config is missing",
+        ),
+        (
+            json!({"model_type": "llava_llama", "llm_cfg": "./llm"}),
+            "llm_cfg must be an object",
+        ),
+    ];
+    for (file, place) in cases {
+        assert_refused(RopeConfig::from_value(&file), &[place]);
+    }
+    let renamed = json!({"model_type": "qwen2_vl", "visual": {"embed_dim": 64}});
+    let vision = ConfigReader::new()
+        .tower(Tower::Vision)
+        .read_value(&renamed);
+    assert_refused(vision, &["vision_config", "visual.embed_dim"]);
+}
+
+#[test]
+fn another_part_of_the_model_is_no_stray_tower() {
+    let part = json!({"hidden_size": 64, "rope_theta": 5});
+    let file = json!({"model_type": "llava", "vision_config": part, "audio_config": part});
+    assert_eq!(read(&file), read(&json!({"model_type": "llama"})));
+    assert_eq!(read(&file).notes(), []);
+}

@@ -87,11 +87,21 @@ fn fixtures() -> Result<Vec<Case>> {
         }
         // transformers multiplies position by frequency in f32, and the inputs reach 2.
         let atol = 1e-5 + 1e-6 * case["last_position"].as_f64().unwrap_or(0.0);
+        let inv_freq = input.remove("inv_freq").map(|x| x.to_vec1());
+        let attention_factor = input.remove("attention_factor").map(|x| x.to_scalar());
+        let is_text = case["tower"] == "text" && case.get("error_mentions").is_none();
+        assert_eq!(
+            inv_freq.is_some() && attention_factor.is_some(),
+            is_text,
+            "{name}"
+        );
         cases.push(Case {
             name: name.into(),
             config: case["config"].to_string().into(),
             facts: Facts {
                 atol,
+                inv_freq: inv_freq.transpose()?,
+                attention_factor: attention_factor.transpose()?,
                 ..Facts::deserialize(&case)?
             },
             is_departure: Some(case.get("same_as").is_some()),

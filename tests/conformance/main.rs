@@ -1,4 +1,4 @@
-//! Holds the crate to what transformers computes, from `config.json` alone.
+//! Holds the crate to what transformers and models' own code compute, from the config alone.
 //!
 //! The rotation cases are the project's fixtures and, if `ROPE_CONFORMANCE` names a folder, the
 //! cases in it. `scripts/fixtures/` regenerates the fixtures.
@@ -7,6 +7,7 @@ mod cases;
 #[path = "../common/mod.rs"]
 mod common;
 mod families;
+mod own_code;
 mod rotations;
 
 use anyhow::{Result, ensure};

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod diffusion;
 mod edges;
 mod errors;
 mod properties;

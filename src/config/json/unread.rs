@@ -120,7 +120,12 @@ impl<'a> List<'a, '_> {
             Topic::LayerCount => {
                 family.is_only_tower || repeats("num_hidden_layers", Some(family.layer_count))
             }
-            Topic::LayerPattern => config.section.has("layer_types"),
+            Topic::LayerPattern => {
+                let is_all_attention = |flags: &Vec<Value>| flags.iter().all(|flag| *flag == 1);
+                let is_attention_list = field.path.ends_with("attn_type_list");
+                (is_attention_list && value.as_array().is_some_and(is_all_attention))
+                    || config.section.has("layer_types")
+            }
             _ => false,
         }
     }

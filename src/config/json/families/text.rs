@@ -155,7 +155,8 @@ pub static TEXT: &[Family] = &[
         .pattern(pattern(2, |place| between_convolutions(place, FULL))).layer_types(&[layer(FULL, 1e6).takes_flat()]),
     family("llama").cases(&[(Any(&[Architecture("eagle"), Has("draft_vocab_size")]), Remind("an EAGLE drafter may pair \
         channels as its target model does, and not as Llama: if so, use RopeConfig::with_pairing"))]),
-    family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers),
+    family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers)
+        .cases(&[(Is("nope_layer_interval", "4"), Accept)]),
     family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7)
         .computed("num_hidden_layers", "num_layers", |pairs| 2.0 * pairs),
     family("mellum").head(Fixed(128)).layers(28).length(131_072).pattern(ALL_FULL)
@@ -174,7 +175,7 @@ pub static TEXT: &[Family] = &[
         .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
     family("mistral4").interleaved().latent(64).layers(36).length(1_048_576).preset(MISTRAL4).reads_rope_interleave()
         .cases(&[(Always, Remind("softmax_scale_factor is that of transformers and mlx-lm; SGLang has 1 for this model: \
-            for that, override mscale_all_dim with null and attention_factor with 1"))])
+            for that, override mscale_all_dim with 0 and attention_factor with 1"))])
         .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
     family("mistral_large4_text").interleaved().latent(64).layers(72).length(1_048_576).preset(MISTRAL_LARGE4)
         .rotated(ByNoRopeLayers)
