@@ -74,6 +74,7 @@ mod manual {
     pages! {
         readme: "../README.md",
         configs: "../docs/configs.md",
+        models: "../docs/models.md",
         multimodal: "../docs/multimodal.md",
         porting: "../docs/porting.md",
         positions: "../docs/positions.md",

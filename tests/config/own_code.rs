@@ -124,7 +124,7 @@ fn any_number_of_axes_may_have_unequal_blocks() {
 fn variants_that_rotate_otherwise_are_refused() {
     let flux = |axes| json!({"_class_name": "FluxTransformer2DModel", "axes_dims_rope": axes});
     let mixed = json!({"rope_scaling": {"type": "ntk", "factor": 2, "mixed_b": 0.6}});
-    let cases: [(Value, &[&str]); 11] = [
+    let cases: [(Value, &[&str]); 12] = [
         (
             model("chatglm", json!({"position_encoding_2d": true})),
             &["position_encoding_2d", "first ChatGLM"],
@@ -157,6 +157,10 @@ fn variants_that_rotate_otherwise_are_refused() {
         (
             json!({"dim": 8, "n_heads": 2, "head_dim": 4, "sliding_window": 4096}),
             &["rope_theta is missing"],
+        ),
+        (
+            model("nomic_bert", json!({"img_size": 224})),
+            &["img_size", "vision"],
         ),
         (
             flux([16, 56, 54]),

@@ -31,21 +31,20 @@ pub struct Classes<'a> {
     pub unrotated_types: Vec<String>,
     /// The stated parameter objects that are keyed by layer type.
     pub nested: Vec<Section<'a>>,
-    /// The others.
-    pub flat: Vec<Section<'a>>,
 }
 
 impl<'a> Classes<'a> {
     pub fn new(config: &TowerConfig<'a>) -> Result<Self> {
         let mut layers = typed_layers(config)?;
         let stated = config.parameters.iter().cloned();
-        let (nested, flat) = stated.partition(|section| is_nested(section, &layers));
+        let nested = stated
+            .filter(|section| is_nested(section, &layers))
+            .collect();
         let mut all = Self {
             layer_count: None,
             rotated: Vec::new(),
             unrotated_types: Vec::new(),
             nested,
-            flat,
         };
         let mut declared = all.declared_types(config);
         let is_untyped = layers.iter().all(|layer| layer.layer_type.is_none());

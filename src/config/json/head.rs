@@ -5,7 +5,7 @@ use candle_core::{Result, bail};
 use super::families::{Blocks, Channels, Head, OwnHead};
 use super::offers::Offers;
 use crate::config::field::Field;
-use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, ROTARY_DIM};
+use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, PARTIAL, ROTARY_DIM};
 use crate::config::report::Origin;
 use crate::config::stated::{Offer, Rank};
 
@@ -137,6 +137,18 @@ pub fn add_width(offers: &mut Offers) -> Result<()> {
         Channels::Uncounted => {}
         Channels::Counted(default) => {
             offers.add_top_level(ROTARY_DIM, ROTARY_DIM, Rank::TopLevel);
+            // transformers turns the count into a fraction only where there is no such key.
+            let family = offers.family;
+            if family.partial.is_some()
+                && !family.has_own_code
+                && offers.config.section.is_null(PARTIAL)
+            {
+                let counts = offers
+                    .list
+                    .iter_mut()
+                    .filter(|offer| offer.key == ROTARY_DIM);
+                counts.for_each(|offer| offer.ignored_upstream = true);
+            }
             // In GPT-J, a null stands for the whole head.
             let is_null = offers.config.section.is_null(ROTARY_DIM);
             offers.add_default(ROTARY_DIM, default.filter(|_| !is_null));
@@ -149,6 +161,14 @@ pub fn add_width(offers: &mut Offers) -> Result<()> {
             let offer = Offer::new(ROTARY_DIM, field, Rank::TopLevel);
             offers.list.push(offer.based_on(&[HEADS]));
         }
+    }
+    // Upstream, such a model has the fraction that its count comes to, and no other.
+    let number = |key| offers.best(key)?.value.as_f64();
+    if offers.family.overlooks(PARTIAL)
+        && offers.config.section.has(PARTIAL)
+        && let (Some(channels), Some(head)) = (number(ROTARY_DIM), number(HEAD_DIM))
+    {
+        offers.add_default(PARTIAL, Some(channels / head));
     }
     Ok(())
 }

@@ -40,7 +40,19 @@ impl<'a, 'c> Offers<'a, 'c> {
         let own = |(key, field): &(Key, Field<'a>)| Offer::new(key, field.clone(), Rank::Layer);
         offers.list.extend(class.own_values.iter().map(own));
         offers.add_lengths(all.nested.is_empty() && offers.layer_type.is_none())?;
-        let has_entry = offers.add_flat(&all.flat)? | offers.add_nested(&all.nested, name)?;
+        let mut has_entry = false;
+        for (index, parameters) in config.parameters.iter().enumerate() {
+            // transformers replaces rope_parameters with rope_scaling, unless it merges them.
+            let is_replaced = index > 0 && !offers.family.fills_entries;
+            has_entry |= match all
+                .nested
+                .iter()
+                .any(|nested| nested.path == parameters.path)
+            {
+                true => offers.add_nested(parameters, name, is_replaced)?,
+                false => offers.add_flat(parameters, is_replaced)?,
+            };
+        }
         match offers.layer_type {
             Some(layer_type) => offers.add_rest_of_layer_type(layer_type, has_entry)?,
             None => offers.add_rest(has_entry)?,
@@ -80,54 +92,61 @@ impl<'a, 'c> Offers<'a, 'c> {
         Ok(())
     }
 
-    /// Adds the parameter objects that name no layer type, and says whether any is for this class.
-    fn add_flat(&mut self, objects: &[Section<'a>]) -> Result<bool> {
+    /// Adds parameters that name no layer type, and says whether they are all that this class has.
+    fn add_flat(&mut self, flat: &Section<'a>, is_replaced: bool) -> Result<bool> {
+        if !flat.object.is_empty() {
+            self.allow_flat(&flat.path)?;
+        }
+        if flat.object.is_empty() || !self.takes_flat() {
+            return Ok(self.layer_type.is_none());
+        }
+        let (family, is_scaling) = (self.family, flat.path.ends_with("rope_scaling"));
+        let takes = self.layer_type.map(|known| known.flat);
+        let is_ignored = |name: &str| match (name, takes) {
+            _ if family.has_own_code => false,
+            // transformers looks for `truncate` beside the entries of the layer types.
+            ("truncate", Some(_)) | (PARTIAL, Some(Flat::KeepsTheta(_))) => true,
+            _ if family.fills_entries => !is_scaling || name == "type",
+            _ => is_replaced || (is_scaling && family.overlooks("rope_scaling")),
+        };
+        self.add_parameters(flat, is_ignored);
+        let Some(Flat::KeepsTheta(preset)) = takes else {
+            return Ok(true);
+        };
+        self.add_preset(preset, Rank::FixedPreset)?;
+        let theta = flat.path_of(THETA);
+        let is_unset = |offer: &Offer| offer.rank == Rank::FixedPreset && flat.is_null(offer.key);
+        self.list
+            .retain(|offer| offer.field.path != theta && !is_unset(offer));
+        Ok(false)
+    }
+
+    /// Adds this layer type's entry, and says whether there is one.
+    fn add_nested(
+        &mut self,
+        nested: &Section<'a>,
+        layer_type: Option<&str>,
+        is_replaced: bool,
+    ) -> Result<bool> {
         let family = self.family;
+        let is_unread = match family.fills_entries {
+            true => nested.path.ends_with("rope_scaling"),
+            false => is_replaced || !family.has_entries_upstream(),
+        };
         let mut has_entry = false;
-        for flat in objects {
-            if !flat.object.is_empty() {
-                self.allow_flat(&flat.path)?;
-            }
-            if flat.object.is_empty() || !self.takes_flat() {
-                has_entry |= self.layer_type.is_none();
-                continue;
-            }
-            let is_scaling = flat.path.ends_with("rope_scaling");
-            let is_ignored = |name: &str| match (family.fills_entries, is_scaling) {
-                (true, true) => name == "type",
-                (true, false) => true,
-                // transformers replaces rope_parameters with rope_scaling.
-                (false, false) => has_entry,
-                (false, true) => family.overlooks("rope_scaling"),
-            };
-            self.add_parameters(flat, is_ignored);
-            if let Some(Flat::KeepsTheta(preset)) = self.layer_type.map(|known| known.flat) {
-                let theta = flat.path_of(THETA);
-                self.list.retain(|offer| offer.field.path != theta);
-                self.add_preset(preset, Rank::FixedPreset)?;
-            } else {
+        for spelling in layer_type
+            .into_iter()
+            .flat_map(|name| family.spellings_of(name))
+        {
+            if let Some(entry) = nested.section(spelling)? {
+                let is_unread = is_unread || Some(spelling) != layer_type;
+                self.add_parameters(&entry, |name| is_unread || name == "truncate");
                 has_entry = true;
             }
         }
-        Ok(has_entry)
-    }
-
-    /// Adds this layer type's entries, and says whether there is one.
-    fn add_nested(&mut self, objects: &[Section<'a>], layer_type: Option<&str>) -> Result<bool> {
-        let family = self.family;
-        let mut has_entry = false;
-        for nested in objects {
-            let names = layer_type.into_iter();
-            for spelling in names.flat_map(|name| family.spellings_of(name)) {
-                if let Some(entry) = nested.section(spelling)? {
-                    self.add_parameters(&entry, |name| name == "truncate");
-                    has_entry = true;
-                }
-            }
-            for (_, stray) in nested.fields().filter(|(key, _)| is_parameter(key)) {
-                let reason = "it is beside the entries of the layer types, not inside one";
-                self.config.usage.pass_over(&stray, reason);
-            }
+        for (_, stray) in nested.fields().filter(|(key, _)| is_parameter(key)) {
+            let reason = "it is beside the entries of the layer types, not inside one";
+            self.config.usage.pass_over(&stray, reason);
         }
         Ok(has_entry)
     }
@@ -165,11 +184,23 @@ impl<'a, 'c> Offers<'a, 'c> {
     }
 
     fn add_rest_of_layer_type(&mut self, layer_type: &LayerType, has_entry: bool) -> Result<()> {
-        if let Some(name) = layer_type.theta_key.or(has_entry.then_some(THETA)) {
-            let is_ignored = layer_type.is_theta_overlooked && !self.family.has_own_code;
+        let family = self.family;
+        // Most models fill the gaps of an entry from `rope_theta`, whatever the type's own key.
+        let is_filled_plainly = has_entry && !family.fills_entries && !family.has_own_code;
+        let own_key = layer_type
+            .theta_key
+            .filter(|key| !(is_filled_plainly && *key == THETA));
+        if let Some(name) = own_key {
+            let is_ignored = layer_type.is_theta_overlooked
+                || is_filled_plainly
+                || (has_entry && family.entries_stand_alone);
             let offers = self.top_level(THETA, name, Rank::TopLevel).into_iter();
-            let mark = |offer: Offer<'a>| offer.ignored_upstream_if(is_ignored);
-            self.list.extend(offers.map(mark));
+            let is_ignored = is_ignored && !family.has_own_code;
+            self.list
+                .extend(offers.map(|offer| offer.ignored_upstream_if(is_ignored)));
+        }
+        if is_filled_plainly {
+            self.add_top_level(THETA, THETA, Rank::TopLevel);
         }
         self.add_top_level(PARTIAL, PARTIAL, Rank::TopLevel);
         if !has_entry {
@@ -239,7 +270,10 @@ impl<'a, 'c> Offers<'a, 'c> {
         }
         self.add_default(DIRECTION, Some(json!(family.direction)));
         self.add_default(ROTARY_SLICE, Some(json!(family.slice)));
-        self.add_default(PARTIAL, family.partial.map(number));
+        // In transformers, a null takes the place of the default and leaves the whole head.
+        let is_unset = self.config.section.is_null(PARTIAL)
+            && !(family.has_own_code || family.overlooks(PARTIAL) || self.layer_type.is_some());
+        self.add_default(PARTIAL, family.partial.filter(|_| !is_unset).map(number));
         if matches!(family.rules.axes, Axes::Mrope(layout) if layout != MropeLayout::Alternating) {
             self.add_default("mrope_section", Some(family.mrope_section));
         }
@@ -249,7 +283,9 @@ impl<'a, 'c> Offers<'a, 'c> {
     fn add_parameters(&mut self, parameters: &Section<'a>, is_ignored: impl Fn(&str) -> bool) {
         for (key, field) in entries(parameters) {
             let name = field.path.rsplit('.').next().unwrap_or(key);
-            let is_ignored = is_ignored(name) || self.family.overlooks_parameter(key);
+            let is_ignored = is_ignored(name)
+                || self.family.overlooks_parameter(key)
+                || (key == PARTIAL && self.family.reads_alpha && parameters.has("alpha"));
             let offer = Offer::new(key, field, Rank::Parameters);
             self.add_parameter(offer.ignored_upstream_if(is_ignored));
         }

@@ -121,6 +121,7 @@ impl<'a> TowerConfig<'a> {
     /// Every value given for a key outside `rope_parameters`, the one that counts first.
     pub fn candidates(&self, key: &str) -> Vec<Field<'a>> {
         let inherited = Section::root(&self.inherited, Origin::Default).get(key);
+        let inherited = inherited.filter(|_| !self.section.is_null(key));
         let mut fields = self.own_values(key);
         fields.extend(self.section.get(key));
         fields.extend(inherited.map(Field::into_owned));

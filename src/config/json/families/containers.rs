@@ -1,7 +1,7 @@
 //! Composite models, and where each keeps its towers.
 
 use super::setters::setters;
-use crate::Tower;
+use crate::config::convention::Tower;
 
 /// Where a composite model that is not in the table may keep its text tower.
 pub const TEXT_KEYS: &[&str] = &[

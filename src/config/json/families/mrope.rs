@@ -8,9 +8,10 @@ use crate::MropeLayout::{Alternating, Contiguous, Cyclic, SpatialFirst};
 
 #[rustfmt::skip]
 pub static MROPE: &[Family] = &[
-    family("cohere_compass_text").mrope(Cyclic, [24, 20, 20]).sizes(8192, 64).layers(40).length(8192).pattern(ALL_FULL),
+    family("cohere_compass_text").mrope(Cyclic, [24, 20, 20]).sizes(8192, 64).layers(40).length(8192).pattern(ALL_FULL)
+        .reads_entries(),
     family("cosmos3_edge_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).layers(28).length(131_072).theta(1e8)
-        .only_types(&["default"]).sections_must_add_up(),
+        .only_types(&["default"]).sections_must_add_up().preset(r#"{"rope_theta": 1e8}"#),
     family("ernie4_5_vl_moe_text").mrope(SpatialFirst, [22, 22, 20]).interleaved().sizes(2560, 20).layers(28)
         .length(131_072).theta(5e5).only_types(&["default"]),
     family("glm4v_text").mrope(Contiguous, [8, 12, 12]).interleaved().partial(1.0).layers(40).length(32768),
@@ -20,7 +21,7 @@ pub static MROPE: &[Family] = &[
         .length(131_072),
     family("hy_v4_vl_text").mrope(Cyclic, [12, 10, 10]).interleaved().latent(64).layers(78).length(262_144),
     family("neomme").mrope(Alternating, [0; 3]).partial(1.0).head(Fixed(64)).layers(17).length(16384)
-        .pattern(sliding_then_full_and_last(6)).layer_types(NEOMME),
+        .pattern(sliding_then_full_and_last(6)).layer_types(NEOMME).overlooked(&["partial_rotary_factor"]),
     family("paddleocr_vl_text").mrope(Contiguous, [16, 24, 24]).head(FixedUnlessNull(128)).sizes(1024, 16).layers(18)
         .length(131_072).theta(5e5),
     family("qwen2_vl_text qwen2_5_vl_text").mrope(Contiguous, [16, 24, 24]).sizes(8192, 64).layers(80).length(32768)

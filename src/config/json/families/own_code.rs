@@ -74,8 +74,8 @@ pub static OWN_CODE: &[Family] = &[
         ]),
     own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)),
     own_code("qwen3_tts_talker").mrope(Contiguous, [24, 20, 20])
-        .cases(&[(Any(&[On("rope_scaling.interleaved"), On("rope_parameters.interleaved")]),
-            Change(|row| row.mrope(Cyclic, [24, 20, 20])))]),
+        .cases(&[(Any(&[On("rope_scaling.interleaved"), On("rope_parameters.interleaved"),
+            On("rope_scaling.mrope_interleaved")]), Change(|row| row.mrope(Cyclic, [24, 20, 20])))]),
     own_code("RefinedWeb RefinedWebModel").head(AlwaysSplit).theta(1e4).overlooked(FIXED_BASE)
         .switch(Switch::Flag { key: "alibi", on: false, default: false })
         .keys(&[("hidden_size", "n_embed"), ("num_attention_heads", "n_head"), ("num_hidden_layers", "n_layer")]),

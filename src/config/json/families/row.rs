@@ -3,8 +3,9 @@
 use super::layers::{LayerType, Pattern, Rotated};
 use super::setters::setters;
 use super::when::When;
+use crate::config::convention::{Direction, RotarySlice, Tower};
 use crate::config::stated::{Axes, Rules, Width};
-use crate::{AxialLayout, Direction, MropeLayout, Pairing, RotarySlice, Tower};
+use crate::{AxialLayout, MropeLayout, Pairing};
 
 pub type Keys = &'static [(&'static str, &'static str)];
 
@@ -128,6 +129,10 @@ pub struct Family {
     pub layer_types: &'static [LayerType],
     /// Whether transformers fills in missing and null entries of those, and merges in `rope_scaling`.
     pub fills_entries: bool,
+    /// Whether transformers leaves the gaps of an entry to the defaults, whatever the top level says.
+    pub entries_stand_alone: bool,
+    /// Whether transformers reads an entry for each layer type, though none has defaults.
+    pub reads_entries: bool,
     /// Pairs of a key and the list that gives it for each layer.
     pub lists: Keys,
     /// Whether only the layers in `rope_scaling_layers` are scaled.
@@ -183,6 +188,8 @@ pub const fn family(names: &'static str) -> Family {
         rotated: Rotated::All,
         layer_types: &[],
         fills_entries: false,
+        entries_stand_alone: false,
+        reads_entries: false,
         lists: &[],
         scales_listed_layers: false,
         keys: &[],
@@ -247,6 +254,8 @@ impl Family {
         rotated(rule: Rotated) { rotated: rule }
         layer_types(types: &'static [LayerType]) { layer_types: types }
         fills_entries() { fills_entries: true }
+        entries_stand_alone() { entries_stand_alone: true }
+        reads_entries() { reads_entries: true }
         lists(lists: Keys) { lists: lists }
         scales_listed_layers() { scales_listed_layers: true }
 
@@ -316,6 +325,11 @@ impl Family {
         types.flat_map(|known| known.other_names.iter().map(|other| (*other, known.name)))
     }
 
+    /// Whether the reference implementation reads parameters that are keyed by layer type.
+    pub fn has_entries_upstream(&self) -> bool {
+        self.reads_entries || self.is_generic || !self.layer_types.is_empty()
+    }
+
     /// Whether transformers ignores this top-level key.
     pub fn overlooks(&self, key: &str) -> bool {
         self.overlooked.contains(&key)
@@ -331,7 +345,7 @@ impl Family {
                 "long_factor" => self.rules.needs_mscales,
                 "original_max_position_embeddings" => self.trained_len.is_some(),
                 "mrope_section" => !matches!(self.rules.axes, Axes::Mrope(..)),
-                "mrope_layout" | "axial_layout" => true,
+                "max_position_embeddings" | "mrope_layout" | "axial_layout" | "axes_dims" => true,
                 _ => self.overlooks("rope_parameters"),
             }
     }

@@ -58,6 +58,7 @@ pub const NOMIC_OVERLOOKED: &[&str] =
     &["n_embd", "n_head", "rotary_emb_base", "rotary_emb_fraction"];
 
 pub const HALF: &str = r#"{"partial_rotary_factor": 0.5}"#;
+pub const FIXED_HALF: &str = r#"{"rope_theta": 1e4, "partial_rotary_factor": 0.5}"#;
 pub const APERTUS: &str = r#"{"rope_type": "llama3", "rope_theta": 1.2e7, "factor": 8,
     "original_max_position_embeddings": 8192, "low_freq_factor": 1, "high_freq_factor": 4}"#;
 pub const CWM: &str = r#"{"rope_type": "llama3", "rope_theta": 1e6, "factor": 16,
@@ -72,8 +73,6 @@ pub const MISTRAL4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "factor":
     "original_max_position_embeddings": 8192, "mscale": 1, "mscale_all_dim": 1}"#;
 pub const MISTRAL_LARGE4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "factor": 2048,
     "original_max_position_embeddings": 512, "attention_factor": 1}"#;
-
-pub const UNROTATED_FULL: LayerType = layer(FULL, 1e4).unrotated();
 
 pub const DEEPSEEK_V4: &[LayerType] = &[
     layer("main", 1e4)

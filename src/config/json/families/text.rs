@@ -6,7 +6,7 @@ use super::layers::Rotated::{
 use super::layers::*;
 use super::own_code::ling_2_5;
 use super::row::Head::{AlwaysSplit, Doubled, Fixed, FixedUnlessNull};
-use super::row::Then::{Accept, Depart, Refuse, Remind, Scale};
+use super::row::Then::{Accept, Change, Depart, Refuse, Remind, Scale};
 use super::row::{Family, Switch, family};
 use super::shared::*;
 use super::when::When::{All, Always, Any, Architecture, Has, Is, Off};
@@ -25,7 +25,7 @@ pub static TEXT: &[Family] = &[
         .cases(&[(Architecture("bailingmoev2_5"), Depart(ling_2_5))]),
     family("bamba").length(262_144).partial(0.5).overlooked(&["partial_rotary_factor"]),
     family("beam").head(Fixed(128)).layers(52).length(8192).pattern(sliding_then_full_and_last(6))
-        .layer_types(&[layer(SLIDING, 1e4).takes_flat(), UNROTATED_FULL]),
+        .layer_types(&[layer(SLIDING, 1e4).takes_flat(), layer(FULL, 1e4).unrotated()]),
     family("bitnet").sizes(2560, 20).layers(30).theta(5e5),
     family("blt_global_transformer").interleaved().head(AlwaysSplit).sizes(2048, 16).layers(25).length(4096).theta(5e5),
     family("blt_local_decoder").interleaved().head(AlwaysSplit).sizes(1024, 16).layers(9).length(24576).theta(5e5),
@@ -41,7 +41,8 @@ pub static TEXT: &[Family] = &[
     family("cohere2").interleaved().sizes(8192, 64).layers(40).length(8192)
         .pattern(sliding_then_full(4).key(WINDOW_PATTERN)).rotated(Sliding),
     family("cohere2_moe").interleaved().head(Fixed(128)).layers(40).length(8192)
-        .pattern(sliding_then_full(4).key(WINDOW_PATTERN)).rotated(SlidingOrDense).overlooked(&["rope_scaling"]),
+        .pattern(sliding_then_full(4).key(WINDOW_PATTERN)).rotated(SlidingOrDense)
+        .overlooked(&["rope_scaling", "partial_rotary_factor"]),
     family("cohere_asr_v2_decoder").head(Fixed(128)).layers(8).length(4096),
     family("cohere_asr_v2_encoder").sizes(1280, 8).layers(48).length(5000),
     family("csm").sizes(2048, 32).layers(16).theta(5e5),
@@ -60,7 +61,7 @@ pub static TEXT: &[Family] = &[
             channels; make it with RopeConfig::with_pairing, and pass it that slice"),
     family("deepseek_v4 deepseek_ref").interleaved().head(Fixed(512)).layers(43).length(1_048_576).trailing().channels(None)
         .keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(1.0).pattern(DEEPSEEK_V4_PATTERN)
-        .layer_types(DEEPSEEK_V4)
+        .layer_types(DEEPSEEK_V4).overlooked(&["rotary_dim"])
         .reminder("this model also rotates the output of attention back by the position of the query"),
     family("dia_decoder").head(Fixed(128)).layers(18).length(3072),
     family("dia_encoder").head(Fixed(128)).layers(12).length(1024),
@@ -80,7 +81,7 @@ pub static TEXT: &[Family] = &[
     family("emu3_text_model").length(9216).theta(1e6),
     family("ergo").interleaved().head(AlwaysSplit).sizes(8192, 64).layers(64).length(524_288)
         .pattern(sliding_then_full(4).key("global_attention_every_n_layers"))
-        .layer_types(&[layer(SLIDING, 1e6).theta_key("rope_theta").takes_flat(), UNROTATED_FULL]),
+        .layer_types(&[layer(SLIDING, 1e6).theta_key("rope_theta").takes_flat(), layer(FULL, 1e6).unrotated()]),
     family("ernie4_5").interleaved().head(FixedUnlessNull(128)).sizes(1024, 16).layers(18).length(131_072).theta(5e5),
     family("ernie4_5_moe").interleaved().sizes(2560, 20).layers(28).length(131_072).theta(5e5),
     family("esm").head(AlwaysSplit).sizes(768, 12).layers(12).length(1026).switch(Switch::EmbeddingType("rotary"))
@@ -164,7 +165,8 @@ pub static TEXT: &[Family] = &[
     family("mimi mimi_decoder mimi_encoder").sizes(512, 8).layers(8).length(8000),
     family("mimo_v2_flash").head(Fixed(192)).layers(48).length(131_072).partial(0.334)
         .pattern(pattern(6, |place| full_if(place.index == 0 || place.ends_period()))
-            .older_list("hybrid_layer_pattern", [FULL, SLIDING])).layer_types(MIMO_V2),
+            .older_list("hybrid_layer_pattern", [FULL, SLIDING])).layer_types(MIMO_V2)
+        .overlooked(&["partial_rotary_factor"]),
     family("minicpm3").latent(32).layers(62).length(32768),
     family("minicpm5_moe").head(FixedUnlessNull(128)).sizes(2048, 32).layers(28).length(524_288).theta(5e6),
     family("minimax").length(131_072).theta(1e6).pattern(pattern(2, |place| [FULL, LINEAR][place.phase()])),
@@ -199,13 +201,14 @@ pub static TEXT: &[Family] = &[
         .rotated(ByLayerTheta { skips_every: Some(4) }),
     family("nanochat").sizes(768, 6).layers(12).clockwise(),
     family("nemotron").sizes(6144, 48).length(4096).partial(0.5),
-    family("nemotron3_5_transcribe_asr_audio").sizes(1280, 10).length(5000).partial(1.0).preset(HALF),
-    family("nemotron3_5_transcribe_word_timestamp").sizes(1280, 16).layers(2).length(5000).partial(1.0).preset(HALF),
+    family("nemotron3_5_transcribe_asr_audio").sizes(1280, 10).length(5000).partial(1.0).preset(FIXED_HALF),
+    family("nemotron3_5_transcribe_word_timestamp").sizes(1280, 16).layers(2).length(5000).partial(1.0).preset(FIXED_HALF),
     family("nemotron3_diarization_audio").sizes(512, 8).layers(31).length(5000).partial(1.0),
     family("nomic_bert").sizes(768, 12).layers(12).theta(1e3).keys(NOMIC_KEYS).overlooked(NOMIC_OVERLOOKED)
         .interleaved_if("rotary_emb_interleaved").dynamic_starts_at_trained_len()
         .cases(&[
             (Has("rotary_emb_scale_base"), Refuse("that is xPos, which scales q and k by their positions")),
+            (Has("img_size"), Refuse("that is Nomic's vision model, whose RoPE this crate lacks")),
             (Has("rotary_scaling_factor"), Scale(r#"{"rope_type": "dynamic", "original_max_position_embeddings": 2048}"#)),
         ]),
     family("olmo3").pattern(sliding_then_full(4)).layer_types(OLMO3).fills_entries(),
@@ -218,7 +221,8 @@ pub static TEXT: &[Family] = &[
     family("param2moe").head(Fixed(64)).layers(21).length(32768).theta(5e5).partial(1.0),
     family("pe_audio_encoder pe_audio_video_encoder pe_video_encoder").interleaved().head(Fixed(128)).layers(6)
         .length(10000).theta(2e4),
-    family("persimmon").head(AlwaysSplit).sizes(4096, 64).layers(36).length(16384).partial(0.5),
+    family("persimmon").head(AlwaysSplit).sizes(4096, 64).layers(36).length(16384).partial(0.5)
+        .cases(&[(Is("model_type", "fuyu"), Change(|row| row.overlooked(&["rope_parameters", "partial_rotary_factor"])))]),
     family("phi").sizes(2048, 32).layers(24).partial(0.5),
     family("phi3").sizes(3072, 32).length(4096).partial(1.0).trained_length(4096).type_names(YARN_IS_LONGROPE)
         .only_types(&["default", "longrope"]),
@@ -244,7 +248,7 @@ pub static TEXT: &[Family] = &[
     family("stablelm").head(AlwaysSplit).sizes(2560, 32).length(4096).partial(0.25),
     family("starcoder2").sizes(3072, 24).layers(30).length(4096),
     family("step3p5").head(Fixed(128)).layers(45).length(128_000).partial(1.0).pattern(ALL_FULL.allows_extra_layers())
-        .layer_types(STEP3).fills_entries()
+        .layer_types(STEP3).fills_entries().entries_stand_alone()
         .lists(&[("rope_theta", "rope_theta"), ("partial_rotary_factor", "partial_rotary_factors")]),
     family("timesfm2_5").head(Fixed(80)).layers(20).length(16384),
     family("ultrabert").length(32768).pattern(sliding_then_full(3).older_list("attention_windows", [FULL, SLIDING]))
