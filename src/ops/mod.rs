@@ -66,7 +66,8 @@ fn rotate_with<const N: usize>(
 
 /// Leaves in `new` the storage of each job that has no destination.
 ///
-/// What every call runs is inlined here, and what few calls run is not: see [`error`].
+/// What every call runs is inlined here, and what few calls run is not, because between a model's
+/// matmuls each further line of code is a miss in the cache.
 fn check_and_run(
     turn: &Turn,
     table: &Tensor,

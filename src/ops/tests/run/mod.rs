@@ -1,5 +1,7 @@
 //! Every back end against the reference, with three operands, norms and paged caches.
 
+mod served;
+
 use candle_core::{DType, Device, Result, Tensor};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -326,113 +328,4 @@ proptest! {
     fn three_operands_agree_with_the_reference(case in case()) {
         case.run().unwrap();
     }
-}
-
-/// q into a new tensor, and k and v into vLLM's caches.
-fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
-    let paged = |order: [usize; 5], x| {
-        Target::Pages(Pages {
-            block_size: 16,
-            order: order.to_vec(),
-            x,
-            slot_dtype: DType::I64,
-            is_shuffled: false,
-            slots_are_flat: true,
-        })
-    };
-    let operand = |heads, copied: Option<usize>, target| Operand {
-        heads,
-        copied,
-        memory: Memory {
-            order: vec![0, 2, 1, 3],
-            margins: vec![0; 4],
-        },
-        weight: copied.is_none().then_some(Weight {
-            is_f32: false,
-            adds_one: false,
-            offset: 0,
-            stride: 1,
-        }),
-        target,
-    };
-    let x = 16 / dtype.size_in_bytes();
-    Case {
-        dtype,
-        channels: Channels {
-            head_dim,
-            start: 0,
-            pairs: head_dim / 2,
-            block_pairs: head_dim / 2,
-        },
-        layout: HeadLayout::HeadsFirst,
-        batch: 1,
-        tokens,
-        operands: [
-            operand(heads, None, Target::New),
-            operand(2, None, paged([0, 2, 3, 1, 4], Some(x))),
-            operand(2, Some(head_dim), paged([0, 2, 3, 4, 1], None)),
-        ],
-    }
-}
-
-#[test]
-fn normed_heads_of_any_size_go_into_the_caches_of_vllm() -> Result<()> {
-    for dtype in DTYPES {
-        for head_dim in [64, 80, 128, 256, 1200] {
-            served(dtype, head_dim, 3, 3).run()?;
-        }
-    }
-    served(DType::BF16, 8, 35, 19).run()
-}
-
-#[test]
-fn normed_inputs_large_enough_for_threads() -> Result<()> {
-    let tokens = crate::ops::cpu::PARALLEL_BYTES / (8 * 128 * 8) + 3;
-    served(DType::F64, 128, 4, tokens).run()
-}
-
-#[test]
-fn nan_and_infinity_come_through_a_norm_as_in_the_reference() -> Result<()> {
-    // Rounded to bf16 with no care, this NaN would carry into the sign and become zero.
-    let specials = [
-        f32::from_bits(0x7fff_ffff),
-        f32::INFINITY,
-        f32::NEG_INFINITY,
-    ];
-    for (dtype, block_pairs) in DTYPES.into_iter().flat_map(|d| [(d, 1), (d, 32)]) {
-        let mut case = served(dtype, 96, 4, 1);
-        (case.channels.pairs, case.channels.block_pairs) = (32, block_pairs);
-        // A head with each special value, and one of zeros.
-        let mut x = noise(&[4 * 96], DType::F32, 1)?.to_vec1::<f32>()?;
-        (x[5], x[96 + 40], x[2 * 96 + 70]) = (f32::NAN, specials[1], specials[2]);
-        x[3 * 96..].fill(0.0);
-        let plain_x = noise(&[1, 4, 1, 96], dtype, 1)?;
-        let special_x = Tensor::from_vec(x, plain_x.shape(), CPU)?.to_dtype(dtype)?;
-        let mut weight = [0.5; 96];
-        weight[8..11].copy_from_slice(&specials);
-        weight[80..83].copy_from_slice(&specials);
-
-        for (x, weight) in [(&special_x, [0.5; 96]), (&plain_x, weight)] {
-            let norm = |device: &Device| {
-                Tensor::new(&weight, device).map(|weight| Norm {
-                    weight,
-                    eps: 1e-6,
-                    adds_one: true,
-                })
-            };
-            let (turn, table) = (case.turn(), case.table()?);
-            let wanted = reference::rotate(&turn, &table, &reference::norm(&norm(CPU)?, x)?)?;
-            for back_end in ALL.iter().filter(|back_end| back_end.supports(dtype)) {
-                let device = back_end.device();
-                let (x, norm) = (x.to_device(device)?, norm(device)?);
-                let job = Job {
-                    norm: Some(&norm),
-                    ..Job::rotated("x", &x)
-                };
-                let [got] = back_end.rotate(&turn, &table.to_device(device)?, [job])?;
-                assert_close(back_end, &got, &values(&wanted)?, false)?;
-            }
-        }
-    }
-    Ok(())
 }
