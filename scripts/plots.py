@@ -53,7 +53,7 @@ def performance(axes: Axes) -> None:
             label=name,
         )
     axes.axhline(1, color=BLACK, linestyle=":", label="a plain copy")
-    axes.set_xticks(range(len(rows)), [name.replace(", ", "\n") for name in rows], size=8)
+    axes.set_xticks(range(len(rows)), [name.replace(", ", "\n") for name in rows], size=7)
     axes.set_title("Rotating 32 + 8 heads of 128, with AVX-512")
     axes.set_ylabel("Time as a multiple of a copy's (lower is better)")
 
