@@ -44,7 +44,11 @@ impl Repository {
         };
         match answer {
             Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(HFError::EntryNotFound { .. }) => {
+                self.record_absence(file);
+                Ok(None)
+            }
             // A cache that another tool filled does not record which files the model lacks.
             Err(HFError::Request { source, .. }) if source.is_connect() => {
                 tell(format!("note: the hub is out of reach ({source})"));
@@ -53,6 +57,17 @@ impl Repository {
             }
             Err(error) => anyhow::bail!("{error}"),
         }
+    }
+
+    /// The client leaves this mark in the cache only if the answer names a revision, which those of
+    /// some mirrors do not. If it cannot be written, the next run just asks again.
+    fn record_absence(&self, file: &str) -> Option<()> {
+        let config = self.hub.download_file().filename("config.json");
+        let config = config.local_files_only(true).send().ok()?;
+        let (revision, root) = (config.parent()?.file_name()?, config.ancestors().nth(3)?);
+        let folder = root.join(".no_exist").join(revision);
+        std::fs::create_dir_all(&folder).ok()?;
+        std::fs::write(folder.join(file), "").ok()
     }
 }
 

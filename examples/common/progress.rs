@@ -38,7 +38,10 @@ impl Progress {
         let percent = |position| 100 * position / self.0.length().unwrap_or(0).max(1);
         let (before, now) = (percent(self.0.position()), percent(position));
         self.0.set_position(position);
-        if now / 5 > before / 5 && self.0.elapsed() > QUIET_TIME && !std::io::stderr().is_terminal()
+        if now / 5 > before / 5
+            && now < 100
+            && self.0.elapsed() > QUIET_TIME
+            && !std::io::stderr().is_terminal()
         {
             tell(format!("{} {now}%", self.0.message()));
         }
