@@ -37,16 +37,15 @@ impl BeforeAttention for Rotation {
         let new_keys = cache.keys.narrow(2, start, tokens)?;
         let new_values = cache.values.narrow(2, start, tokens)?;
 
-        // One pass over the transposed views normalises, rotates and fills the cache.
-        let (mut q, mut k) = (Operand::rotated(&q), Operand::rotated(&k));
+        // One call reads the transposed views. It normalises and rotates q in place, does the same
+        // to k on its way into the cache, and stores v.
+        let mut q = Operand::rotated(&q).to(Destination::view(&q));
+        let mut k = Operand::rotated(&k).to(Destination::view(&new_keys));
+        let v = Operand::copied(&v).to(Destination::view(&new_values));
         if let Some([q_norm, k_norm]) = norms {
             (q, k) = (q.with_norm(q_norm), k.with_norm(k_norm));
         }
-        let [q, _, _] = self.run([
-            q,
-            k.to(Destination::view(&new_keys)),
-            Operand::copied(&v).to(Destination::view(&new_values)),
-        ])?;
+        let [q, _, _] = self.run([q, k, v])?;
         Ok(q)
     }
 }

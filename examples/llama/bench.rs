@@ -16,7 +16,7 @@ use crate::common::progress::Progress;
 
 const PROMPT: usize = 256;
 const STEPS: usize = 32;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 6;
 
 /// The quickest way to write the step with candle-nn.
 struct CandleNn {
@@ -131,7 +131,10 @@ pub fn report(decoder: &Decoder, config: &RopeConfig) -> anyhow::Result<()> {
     let (mut prefill, mut decode) = (Vec::new(), Vec::new());
     let progress = Progress::new("bench", ROUNDS);
     for round in 0..ROUNDS {
-        let (mut our_caches, mut their_caches) = (decoder.new_caches()?, decoder.new_caches()?);
+        // Where a cache lies in memory moves the time, so neither is always allocated first.
+        let mut caches = [decoder.new_caches()?, decoder.new_caches()?];
+        caches.rotate_left(round % 2);
+        let [mut our_caches, mut their_caches] = caches;
         let steps = (PROMPT..tokens.len()).map(|position| position..position + 1);
         for (pass, range) in std::iter::once(0..PROMPT).chain(steps).enumerate() {
             let ids = &tokens[range.clone()];

@@ -251,8 +251,9 @@ fn the_table_agrees_with_the_census() -> Result<()> {
                 "{name}"
             );
 
-            let has_factors = !matches!(factors, "-" | "loaded but not applied")
-                && !(slides && factors.contains("global layers only"));
+            let is_applied = !matches!(factors, "-" | "loaded but not applied");
+            let is_left_out = slides && factors.contains("global layers only");
+            let has_factors = is_applied && !is_left_out;
             let is_unscaled = (slides && sliding_rotation.ends_with("unscaled"))
                 || quirks.ends_with(", unscaled");
             let first = if has_factors { 0.25 } else { 1.0 } * if is_unscaled { 1.0 } else { 0.5 };
