@@ -75,6 +75,7 @@ mod manual {
         readme: "../README.md",
         configs: "../docs/configs.md",
         models: "../docs/models.md",
+        gguf: "../docs/gguf.md",
         multimodal: "../docs/multimodal.md",
         porting: "../docs/porting.md",
         positions: "../docs/positions.md",

@@ -1,7 +1,7 @@
 //! The bytes of one GGUF file: the few keys and tensors that concern the rotation.
 //!
-//! Candle's reader and the GGUF crates reject a whole file over one tensor of a type that they
-//! lack, and keep the vocabulary in memory. This one skips whatever it does not need.
+//! Candle's reader and the GGUF crates either reject a whole file over one tensor of a type that
+//! they lack, or allocate by the counts in the file. This one skips whatever it does not need.
 
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Seek, SeekFrom};
