@@ -1,5 +1,5 @@
 //! Rotary position embeddings (RoPE) for [Candle](candle_core): a model's own rotation from its
-//! `config.json`, applied to q and k in one fused op on CPU, CUDA or Metal.
+//! `config.json` or GGUF file, applied to q and k in one fused op on CPU, CUDA or Metal.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
@@ -27,6 +27,8 @@
 //! | To | Use |
 //! |---|---|
 //! | read a `config.json`, or override it | [`RopeConfig`], [`RopeParameters`] |
+//! | fill your own `Config` from the same file | [`RopeConfig::parse`] |
+//! | read a GGUF file | [`RopeConfig::from_gguf`] |
 //! | read a vision tower or an unknown model | [`ConfigReader`] |
 //! | show what a config left unused | [`RopeConfig::notes`] |
 //! | serve layers that rotate differently, or not at all | [`LayerEmbeddings`] |
