@@ -133,6 +133,14 @@ fn defaults_never_stand_in_for_a_tower_that_is_elsewhere() {
     let cases = [
         (json!({"model_type": "llava", "lm": tower}), "lm."),
         (
+            json!({"model_type": "llava", "backbone": tower}),
+            "backbone.",
+        ),
+        (
+            json!({"model_type": "llava", "talker_config": tower}),
+            "talker_config.",
+        ),
+        (
             json!({"model_type": "llava", "text_config": {}, "llm_config": tower}),
             "llm_config.",
         ),

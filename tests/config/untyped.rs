@@ -16,6 +16,7 @@ fn files_that_fit_a_llama_are_read_as_one() {
         json!({"head_dim": 64}),
         json!({"head_dim": 64, "architectures": ["MyModel"], "my_key": 1}),
         json!({"head_dim": 64, "architectures": ["Qwen2ForCausalLM"]}),
+        json!({"head_dim": 64, "architectures": ["FalconForCausalLM"]}),
         json!({"head_dim": 64, "architectures": 7}),
         json!({"n_embd": 128, "n_head": 2, "rotary_emb_base": 1e4, "architectures": ["LlamaModel"]}),
         sized(
@@ -56,6 +57,7 @@ fn whatever_says_otherwise_is_refused_and_named() {
             sized(json!({"qk_rope_head_dim": 32})),
             "qk_rope_head_dim = 32",
         ),
+        (sized(json!({"ropeTheta": 500})), "ropeTheta = 500"),
         (sized(json!({"rope_base": 500})), "rope_base = 500"),
         (
             sized(json!({"rope_interleaved": true})),

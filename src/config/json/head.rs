@@ -37,6 +37,8 @@ pub fn add_head(offers: &mut Offers) -> Result<()> {
         Head::FixedUnlessNull(default) if !is_null => offers.add_default(HEAD_DIM, Some(default)),
         Head::Split | Head::FixedUnlessNull(_) | Head::Doubled | Head::EmbedDim
             if offers.best(HEAD_DIM).is_some() => {}
+        // With nothing to work it out from, a stated size beats none.
+        _ if offers.best(HEAD_DIM).is_some() && lacks_sizes(offers) => {}
         head => {
             let (derived, basis) = derive(offers, head)?;
             for stated in offers.list.iter().filter(|offer| offer.key == HEAD_DIM) {
@@ -48,6 +50,11 @@ pub fn add_head(offers: &mut Offers) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn lacks_sizes(offers: &Offers) -> bool {
+    let has_defaults = offers.config.lends_sizes && offers.family.sizes.is_some();
+    !has_defaults && (offers.best(HIDDEN).is_none() || offers.best(HEADS).is_none())
 }
 
 /// For a model in which `head_dim` is not the size that is rotated.

@@ -6,7 +6,7 @@ use candle_core::{Error, Result, bail};
 
 use super::families::{self, Container, Family, Known, Part};
 use super::section::Section;
-use super::vocabulary::{Topic, is_familiar, nested_keys, topics};
+use super::vocabulary::{Purpose, Topic, is_familiar, nested_keys, topics};
 use crate::config::convention::Tower;
 use crate::config::overrides::Overrides;
 use crate::config::report::{NoteKind, Origin};
@@ -306,7 +306,7 @@ impl<'a> Search<'a, '_> {
             .into_iter()
             .chain(enclosing.iter().filter(|_| is_blank))
         {
-            let keys = nested_keys(around, tower, &read)?;
+            let keys = nested_keys(around, Purpose::Find(tower), &read)?;
             if let Some((_, stray)) = keys.iter().find(|(topic, _)| !topic.is_about_layers()) {
                 let (object, _) = stray.path.rsplit_once('.').unwrap_or_default();
                 let expected = match section.path.as_str() {

@@ -7,7 +7,7 @@ use super::parameter_object::unread_parameters;
 use super::section::Section;
 use super::tower::Located;
 use super::tower_config::TowerConfig;
-use super::vocabulary::{Topic, nested_keys};
+use super::vocabulary::{Purpose, Topic, nested_keys};
 use crate::Pairing;
 use crate::config::convention::Tower;
 use crate::config::field::Field;
@@ -35,7 +35,7 @@ pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Result<Ve
     let kind = config.family.tower();
     let sections = located.enclosing.iter().chain([tower]).chain(&layers);
     let read: Vec<_> = sections.map(|section| section.object).collect();
-    for (topic, field) in nested_keys(tower, kind, &read)? {
+    for (topic, field) in nested_keys(tower, Purpose::Audit(kind), &read)? {
         list.add(topic, field, NOT_READ);
     }
     // The keys around a vision tower are the text tower's.
@@ -51,7 +51,7 @@ pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Result<Ve
                 list.add(topic, field, OUTSIDE);
             }
         }
-        for (topic, field) in nested_keys(outer, kind, &read)? {
+        for (topic, field) in nested_keys(outer, Purpose::Audit(kind), &read)? {
             list.add(topic, field, OUTSIDE);
         }
     }

@@ -57,18 +57,37 @@ static SPELLINGS: &[(Topic, &str)] = &[
 
 const ROPE_WORDS: &str = "rope mrope xdrope rotary ntk yarn theta";
 
-/// Words in the name of an object that say which part of a model it configures. `None` stands
-/// for a part that is neither tower. The first row that fits counts.
+/// What an object configures, going by its name.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Tower(Tower),
+    /// Something that is no tower with a rotation of ours.
+    Other,
+    /// Something else beside a tower, but that might be the tower in a file which has no other.
+    Unclear,
+}
+
+/// The words that tell. The first row that fits counts.
 #[rustfmt::skip]
-static PARTS: &[(Option<Tower>, &str)] = &[
-    (None, "projector connector adapter adaptor aligner perceiver resampler qformer tokenizer"),
-    (Some(Tower::Text), "text llm language"),
-    (Some(Tower::Vision), "vision visual vit image img video sam backbone"),
-    (None, "audio speech acoustic semantic whisper codec dac talker token2wav code2wav predictor depth vq vae \
-        encoder head mask detr grounding patch ffn mlp moe linear mamba ssm sparse index indexer quantization \
-        label2id id2label"),
-    (Some(Tower::Text), "decoder"),
+static PARTS: &[(Part, &str)] = &[
+    (Part::Other, "projector connector adapter adaptor aligner perceiver resampler qformer tokenizer"),
+    (Part::Tower(Tower::Text), "text llm language"),
+    (Part::Tower(Tower::Vision), "vision visual vit image img video sam"),
+    (Part::Other, "audio speech acoustic semantic whisper codec dac token2wav code2wav vq vae mask detr \
+        quantization label2id id2label"),
+    (Part::Unclear, "talker predictor depth encoder head grounding patch ffn mlp moe linear mamba ssm sparse \
+        index indexer"),
+    (Part::Tower(Tower::Text), "decoder"),
 ];
+
+/// Why the objects below a section are searched.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// For keys that this tower, which has been found, does not read.
+    Audit(Tower),
+    /// For this tower, which is not in its place.
+    Find(Tower),
+}
 
 /// The keys of a Llama's config that say nothing of its rotation.
 const OTHER_LLAMA_KEYS: &str = "_name_or_path architectures attention_bias attention_dropout \
@@ -113,27 +132,37 @@ fn lists(names: &str, name: &str) -> bool {
 }
 
 fn has_word(name: &str, words: &str) -> bool {
-    let mut own_words = name.split(['_', '.', '-', ' ']);
-    own_words.any(|own| (words.split_ascii_whitespace()).any(|word| word.eq_ignore_ascii_case(own)))
+    // Both `use_RoPE` and `ropeTheta` have the word `rope`.
+    let is_joined = |a: &u8, b: &u8| !(a.is_ascii_lowercase() && b.is_ascii_uppercase());
+    let is_listed = |own: &[u8]| {
+        let mut words = words.split_ascii_whitespace();
+        words.any(|word| word.as_bytes().eq_ignore_ascii_case(own))
+    };
+    let mut whole_words = name.split(['_', '.', '-', ' ']).map(str::as_bytes);
+    whole_words.any(|own| is_listed(own) || own.chunk_by(is_joined).any(is_listed))
 }
 
-fn is_another_part(key: &str, tower: Tower) -> bool {
+fn is_another_part(key: &str, purpose: Purpose) -> bool {
     let part = PARTS.iter().find(|(_, words)| has_word(key, words));
-    part.is_some_and(|(part, _)| *part != Some(tower))
+    part.is_some_and(|(part, _)| match (*part, purpose) {
+        (Part::Tower(named), Purpose::Audit(tower) | Purpose::Find(tower)) => named != tower,
+        (Part::Other, _) | (Part::Unclear, Purpose::Audit(_)) => true,
+        (Part::Unclear, Purpose::Find(_)) => false,
+    })
 }
 
 /// The keys with a topic in the objects below a section, at any depth.
 ///
-/// It leaves out the objects in `skipped`, those that configure another part of the model than
-/// this tower, and those with a topic of their own, which count as one value.
+/// It leaves out the objects in `skipped`, those that configure another part of the model,
+/// and those with a topic of their own, which count as one value.
 pub fn nested_keys<'a>(
     section: &Section<'a>,
-    tower: Tower,
+    purpose: Purpose,
     skipped: &[&Object],
 ) -> Result<Vec<(Topic, Field<'a>)>> {
     let mut walk = Walk {
         section,
-        tower,
+        purpose,
         skipped,
         path: section.path.clone(),
         found: Vec::new(),
@@ -144,7 +173,7 @@ pub fn nested_keys<'a>(
 
 struct Walk<'a, 's> {
     section: &'s Section<'a>,
-    tower: Tower,
+    purpose: Purpose,
     skipped: &'s [&'s Object],
     path: String,
     found: Vec<(Topic, Field<'a>)>,
@@ -158,7 +187,7 @@ impl<'a> Walk<'a, '_> {
             self.path += &printable(key);
             match Topic::of(key) {
                 Some(topic) if is_nested => self.report(topic, value)?,
-                None if holds_objects(value) && !is_another_part(key, self.tower) => {
+                None if holds_objects(value) && !is_another_part(key, self.purpose) => {
                     self.value(value)?
                 }
                 _ => {}
