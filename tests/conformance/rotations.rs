@@ -58,7 +58,13 @@ fn config(case: &Case) -> Result<RopeConfig> {
 
 fn through_library(case: &Case) -> Result<Tensors> {
     let config = config(case)?;
-    let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+    // Filling a long cache is most of a debug build's time, and without scaling the length changes
+    // nothing else. `rotate` runs each case at its full length.
+    let shortened = match config.rope_type()? {
+        "default" => config.clone().with_max_position_embeddings(64)?,
+        _ => config.clone(),
+    };
+    let rope = RotaryEmbedding::new(&shortened, &Device::Cpu)?;
     if case.facts.error_mentions.is_some() {
         return Ok(Tensors::new());
     }
