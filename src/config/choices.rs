@@ -18,17 +18,22 @@ pub struct Choices<'a> {
     /// In order of precedence.
     offers: Vec<Offer<'a>>,
     /// The values that were stated for another rope type than the chosen one, with its name.
-    pub carried: Vec<(Field<'a>, &'static str)>,
+    carried: Vec<(Field<'a>, &'static str)>,
     settings: Vec<Setting>,
 }
 
 impl<'a> Choices<'a> {
-    pub fn new(offers: Vec<Offer<'a>>, rules: Rules, usage: &'a Usage) -> Self {
+    pub fn new(
+        offers: Vec<Offer<'a>>,
+        carried: Vec<(Field<'a>, &'static str)>,
+        rules: Rules,
+        usage: &'a Usage,
+    ) -> Self {
         Self {
             rules,
             usage,
             offers,
-            carried: Vec::new(),
+            carried,
             settings: Vec::new(),
         }
     }

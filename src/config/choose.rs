@@ -3,7 +3,6 @@
 use candle_core::Result;
 
 use super::choices::Choices;
-use super::field::Field;
 use super::keys::ROPE_TYPE;
 use super::overrides::Overrides;
 use super::report::Origin;
@@ -32,28 +31,20 @@ pub fn choose<'a>(
             }
         }
     }
-    let mut carried: Vec<(Field, _)> = Vec::new();
-    if let Some(old_type) = replaced_type(&offers) {
-        // A preset is the model's default for its own type alone.
-        let is_preset = |offer: &Offer| matches!(offer.rank, Rank::FixedPreset | Rank::Preset);
-        offers.retain(|offer| !(is_preset(offer) && old_type.has_key(offer.key)));
-        let is_stated = |offer: &&Offer| offer.field.origin == Origin::File;
-        let own = offers.iter().filter(|offer| old_type.has_key(offer.key));
-        carried.extend(
-            own.filter(is_stated)
-                .map(|offer| (offer.field.clone(), old_type.name())),
-        );
-    }
-    for Offer { field, .. } in &offers {
-        carried.extend(
-            overrides
-                .carried_from(field)
-                .map(|old_type| (field.clone(), old_type)),
-        );
-    }
-    let mut choices = Choices::new(offers, class.rules, &stated.usage);
-    choices.carried = carried;
-    Ok(choices)
+    let old_type = replaced_type(&offers);
+    let of_old_type = |offer: &Offer| old_type.filter(|old_type| old_type.has_key(offer.key));
+    // A preset is the model's default for its own type alone.
+    let is_preset = |offer: &Offer| matches!(offer.rank, Rank::FixedPreset | Rank::Preset);
+    offers.retain(|offer| !(is_preset(offer) && of_old_type(offer).is_some()));
+    let carried = offers.iter().filter_map(|offer| {
+        let stated_for = match offer.field.origin {
+            Origin::File => of_old_type(offer).map(RopeType::name),
+            _ => overrides.carried_from(&offer.field),
+        };
+        Some((offer.field.clone(), stated_for?))
+    });
+    let carried = carried.collect();
+    Ok(Choices::new(offers, carried, class.rules, &stated.usage))
 }
 
 /// The rope type of the file or the model, if an override names another.

@@ -52,9 +52,14 @@ pub fn add_head(offers: &mut Offers) -> Result<()> {
     Ok(())
 }
 
+/// The model's width and number of heads, if defaults may stand in for them.
+fn default_sizes(offers: &Offers) -> Option<(usize, usize)> {
+    offers.family.sizes.filter(|_| offers.config.lends_sizes)
+}
+
 fn lacks_sizes(offers: &Offers) -> bool {
-    let has_defaults = offers.config.lends_sizes && offers.family.sizes.is_some();
-    !has_defaults && (offers.best(HIDDEN).is_none() || offers.best(HEADS).is_none())
+    let is_missing = |key| offers.best(key).is_none();
+    default_sizes(offers).is_none() && (is_missing(HIDDEN) || is_missing(HEADS))
 }
 
 /// For a model in which `head_dim` is not the size that is rotated.
@@ -87,17 +92,16 @@ fn head_of_layer_type<'a>(offers: &Offers<'a, '_>) -> Result<Option<Field<'a>>> 
 
 /// The size of a head from that of the model, and the keys that go into it.
 fn derive(offers: &mut Offers, head: Head) -> Result<(Field<'static>, &'static [Key])> {
-    let family = offers.family;
     let basis: &[Key] = match head {
         Head::Unsplit => &[HIDDEN],
         Head::EmbedDim => &[EMBED, HEADS],
         _ => &[HIDDEN, HEADS],
     };
-    let hidden = size(offers, basis[0], family.sizes.map(|sizes| sizes.0))?;
+    let hidden = size(offers, basis[0])?;
     if head == Head::Unsplit {
         return Ok((Field::new(Origin::Derived, HIDDEN, hidden), basis));
     }
-    let heads = size(offers, HEADS, family.sizes.map(|sizes| sizes.1))?;
+    let heads = size(offers, HEADS)?;
     let (formula, value) = match head {
         Head::Doubled => ("2 * hidden_size / num_attention_heads", 2 * hidden / heads),
         Head::EmbedDim => ("embed_dim / num_attention_heads", hidden / heads),
@@ -112,8 +116,10 @@ fn derive(offers: &mut Offers, head: Head) -> Result<(Field<'static>, &'static [
     Ok((Field::new(Origin::Derived, formula, value), basis))
 }
 
-fn size(offers: &mut Offers, key: Key, default: Option<usize>) -> Result<usize> {
-    offers.add_default(key, default.filter(|_| offers.config.lends_sizes));
+fn size(offers: &mut Offers, key: Key) -> Result<usize> {
+    let default =
+        default_sizes(offers).map(|(width, heads)| if key == HEADS { heads } else { width });
+    offers.add_default(key, default);
     let Some(field) = offers.best(key) else {
         let name = offers.family.own_keys(key).next();
         let name = name.filter(|_| offers.family.has_own_code).unwrap_or(key);
@@ -162,7 +168,7 @@ pub fn add_width(offers: &mut Offers) -> Result<()> {
         }
         Channels::FromProjection => {
             let projection = offers.config.count_or("projection_dim", 768)?;
-            let heads = size(offers, HEADS, offers.family.sizes.map(|sizes| sizes.1))?;
+            let heads = size(offers, HEADS)?;
             let formula = "max(projection_dim / (2 * num_attention_heads), 32)";
             let field = Field::new(Origin::Derived, formula, (projection / 2 / heads).max(32));
             let offer = Offer::new(ROTARY_DIM, field, Rank::TopLevel);

@@ -26,11 +26,10 @@ pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Result<Ve
     let tower = &config.section;
     list.add_tower(tower);
     let layers = tower.child("per_layer_config");
-    for (layers, key) in layers
-        .iter()
-        .flat_map(|all| all.object.keys().map(move |key| (all, key)))
-    {
-        layers.child(key).inspect(|layer| list.add_tower(layer));
+    if let Some(layers) = &layers {
+        for layer in layers.object.keys().filter_map(|key| layers.child(key)) {
+            list.add_tower(&layer);
+        }
     }
     let kind = config.family.tower();
     let sections = located.enclosing.iter().chain([tower]).chain(&layers);

@@ -3,6 +3,9 @@
 mod extras;
 mod readers;
 
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
 use candle_core::Result;
 
 pub use readers::{Base, Scaled, rotary_fraction};
@@ -114,9 +117,12 @@ fn checks() -> impl Iterator<Item = &'static (Key, Check)> {
 
 /// Each key that `rope_parameters` may have, once.
 pub fn parameters() -> impl Iterator<Item = Key> {
-    let keys = || checks().map(|(key, _)| *key).enumerate();
-    let is_first = move |&(index, key): &_| keys().take(index).all(|(_, earlier)| earlier != key);
-    keys().filter(is_first).map(|(_, key)| key)
+    static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
+        let mut seen = BTreeSet::new();
+        let keys = checks().map(|(key, _)| *key);
+        keys.filter(|key| seen.insert(*key)).collect()
+    });
+    KEYS.iter().copied()
 }
 
 pub fn is_parameter(key: &str) -> bool {

@@ -2,13 +2,13 @@
 
 use super::row::Head::{AlwaysSplit, Fixed};
 use super::row::{Blocks, Family, Keys, own_code};
+use super::shared::FIXED_BASE;
 use crate::AxialLayout::{ColumnsFirst, RowsFirst};
 
 const FLUX_KEYS: Keys = &[
     ("head_dim", "attention_head_dim"),
     ("axes_dims", "axes_dims_rope"),
 ];
-const FIXED_BASE: &[&str] = &["rope_theta", "rope_parameters"];
 /// Rows and columns get equal blocks of whole pairs, and time the rest.
 const WAN: Blocks = Blocks::OfHead(|head| [head - head / 6 * 4, head / 6 * 2, head / 6 * 2]);
 

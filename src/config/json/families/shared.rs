@@ -26,7 +26,7 @@ pub const NEOX_KEYS: Keys = &[
 ];
 
 pub const COMMON_KEYS: &[&str] = &["rope_theta", "partial_rotary_factor"];
-/// For models that predate `rope_parameters`, and have 10000 in their code.
+/// For models that have a base of 10000 in their code, and read no `rope_parameters`.
 pub const FIXED_BASE: &[&str] = &["rope_theta", "partial_rotary_factor", "rope_parameters"];
 
 /// The cases that are tried on every model, after its own.
