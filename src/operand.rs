@@ -34,11 +34,15 @@ impl<'a> Operand<'a> {
     /// Writes the result into a tensor that exists, and makes no new one.
     pub fn to(mut self, destination: Destination<'a>) -> Self {
         (self.0.dst, self.0.slots) = (Some(destination.tensor), destination.slots);
+        self.0.scale = destination.scale;
         self
     }
 }
 
-/// Existing memory that takes an [`Operand`]'s result. It has the operand's dtype and device.
+/// Existing memory that takes an [`Operand`]'s result, on the operand's device.
+///
+/// It may be f32, bf16, f16 or f64 whatever the operand's dtype, or F8E4M3
+/// [with a scale](Self::with_scale). The result is rounded once, to nearest even, as it is stored.
 ///
 /// Every tensor that shares that memory sees the change, and no other does. `narrow`, `transpose`
 /// and `permute` give views. `index_select` gives a copy, as do `contiguous` and `reshape` of a
@@ -60,6 +64,7 @@ impl<'a> Operand<'a> {
 pub struct Destination<'a> {
     tensor: &'a Tensor,
     slots: Option<&'a Tensor>,
+    scale: Option<f32>,
 }
 
 impl<'a> Destination<'a> {
@@ -69,6 +74,7 @@ impl<'a> Destination<'a> {
         Self {
             tensor,
             slots: None,
+            scale: None,
         }
     }
 
@@ -98,9 +104,19 @@ impl<'a> Destination<'a> {
     /// ```
     pub fn paged(cache: &'a Tensor, slots: &'a Tensor) -> Self {
         Self {
-            tensor: cache,
             slots: Some(slots),
+            ..Self::view(cache)
         }
+    }
+
+    /// Stores `x / scale`, saturated to ±448, in an F8E4M3 cache, as vLLM and mistral.rs do.
+    ///
+    /// Such a cache needs a scale that is finite and positive, and any other dtype takes none.
+    /// [`Rotation::run`](crate::Rotation::run) checks both before it writes anything.
+    #[must_use]
+    pub fn with_scale(mut self, scale: f32) -> Self {
+        self.scale = Some(scale);
+        self
     }
 }
 

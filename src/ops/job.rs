@@ -66,6 +66,8 @@ pub(crate) struct Job<'a> {
     pub dst: Option<&'a Tensor>,
     /// With these, `dst` is a paged cache.
     pub slots: Option<&'a Tensor>,
+    /// What each value is divided by on its way into an F8E4M3 `dst`.
+    pub scale: Option<f32>,
 }
 
 impl<'a> Job<'a> {
@@ -78,6 +80,7 @@ impl<'a> Job<'a> {
             turns: true,
             dst: None,
             slots: None,
+            scale: None,
         }
     }
 

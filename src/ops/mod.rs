@@ -75,6 +75,10 @@ fn check_and_run(
     new: &mut [Option<Storage>],
 ) -> Result<()> {
     check_and_run_with(turn, table, jobs, new, |plan, buffers| {
+        let converts = |x: &plan::OperandPlan| x.dst_format != plan::Stored::Float(plan.format);
+        if plan.operands.iter().any(converts) {
+            bail!("rope: no back end stores into another dtype yet")
+        }
         match table.device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
             #[cfg(feature = "cuda")]
@@ -97,6 +101,7 @@ fn check_and_run_with(
     let plan = Plan::new(turn, table, jobs)?;
     let mut buffers = Buffers::new();
     buffers.read(buffer::TABLE, table);
+    buffers.reread(buffer::SIN, buffer::TABLE);
     for (i, (job, new)) in jobs.iter().zip(new).enumerate() {
         let src = job.src;
         buffers.read(buffer::SRC[i], src);

@@ -13,7 +13,7 @@ use super::cpu;
 use super::error::refuse;
 
 /// The most buffers that a launch has.
-pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
+pub(super) const BUFFERS: usize = super::plan::buffer::COUNT + 1;
 
 /// How long a call that holds a lock waits for another. It grows with each attempt, until it
 /// outlasts the readers that are ahead.
@@ -110,6 +110,12 @@ impl<'a> Buffers<'a> {
         if let Some(request) = &mut self.requests[self.owner[source]] {
             request.writes = true;
         }
+    }
+
+    /// Reads the very tensor that is named as `other`.
+    #[inline(always)]
+    pub fn reread(&mut self, buffer: usize, other: usize) {
+        self.owner[buffer] = self.owner[other];
     }
 
     /// Fills an output from [`allocate`].

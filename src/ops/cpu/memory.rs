@@ -15,6 +15,7 @@ macro_rules! with_vec {
             CpuStorage::BF16($vec) => $body,
             CpuStorage::F16($vec) => $body,
             CpuStorage::F64($vec) => $body,
+            CpuStorage::F8E4M3($vec) => $body,
             CpuStorage::U32($vec) => $body,
             CpuStorage::I32($vec) => $body,
             CpuStorage::I64($vec) => $body,

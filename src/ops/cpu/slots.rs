@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 
 use crate::ops::error::refuse;
-use crate::ops::plan::{Pages, Plan, SlotKind};
+use crate::ops::plan::{Pages, Plan};
 
 pub(super) struct Slots<'a> {
     pages: &'a Pages,
@@ -28,10 +28,12 @@ impl<'a> Slots<'a> {
             pages.slot_offset + batch * pages.slot_batch_stride + token * pages.slot_token_stride;
         // SAFETY: the contract of `new`.
         let slot: i64 = unsafe {
-            match pages.slot_kind {
-                SlotKind::U32 => storage.cast::<u32>().add(index).read().into(),
-                SlotKind::I32 => storage.cast::<i32>().add(index).read().into(),
-                SlotKind::I64 => storage.cast::<i64>().add(index).read(),
+            match pages.slot_dtype {
+                DType::U32 => storage.cast::<u32>().add(index).read().into(),
+                DType::I32 => storage.cast::<i32>().add(index).read().into(),
+                DType::I64 => storage.cast::<i64>().add(index).read(),
+                // The plan has no other dtype, and nothing is read on a guess.
+                _ => return None,
             }
         };
         slot.try_into().ok()

@@ -38,28 +38,49 @@ impl Plan {
         let operand = &self.operands[i];
         let written = self.written(operand);
         let shares = |other: usize| buffers.are_shared(buffer::DST[i], other);
-        let keep_apart = |other: View, part: &str, name: &str| match written.overlaps(&other) {
-            Overlap::No => Ok(()),
-            overlap => refusal(&jobs[i], dst, overlap, &format!("{part}{name}")),
+        let keep_apart = |other: View, tensor: &Tensor, part: &str, name: &str| {
+            // Views count elements. On Metal, storages of two dtypes can wrap one buffer.
+            let overlap = match tensor.dtype() == dst.dtype() {
+                true => written.overlaps(&other),
+                false => Overlap::Undecided,
+            };
+            match overlap {
+                Overlap::No => Ok(()),
+                _ => refusal(&jobs[i], dst, overlap, &format!("{part}{name}")),
+            }
         };
         if shares(buffer::TABLE) {
             return refusal(&jobs[i], dst, Overlap::Yes, CACHE);
         }
         for (j, (job, other)) in jobs.iter().zip(&self.operands).enumerate() {
             let in_place = i == j && operand.pages.is_none() && operand.src == operand.dst;
+            let in_place = in_place && job.src.dtype() == dst.dtype();
             if !in_place && shares(buffer::SRC[j]) {
-                keep_apart(self.view(other, other.src), "", job.name)?;
+                keep_apart(self.view(other, other.src), job.src, "", job.name)?;
             }
-            if j > i && !job.is_in_place() && shares(buffer::DST[j]) {
-                keep_apart(self.written(other), "the destination of ", job.name)?;
+            if let Some(other_dst) = job.dst.filter(|_| j > i && !job.is_in_place())
+                && shares(buffer::DST[j])
+            {
+                keep_apart(
+                    self.written(other),
+                    other_dst,
+                    "the destination of ",
+                    job.name,
+                )?;
             }
-            if let Some(norm) = other.norm.as_ref().filter(|_| shares(buffer::WEIGHT[j])) {
+            if let (Some(norm), Some(given)) = (&other.norm, job.norm)
+                && shares(buffer::WEIGHT[j])
+            {
                 let weight = View {
                     offset: norm.weight_offset,
                     dims: [1, 1, 1, 1, other.channels.head_dim],
                     strides: [0, 0, 0, 0, norm.weight_stride],
                 };
-                keep_apart(weight, "the norm weight of ", job.name)?;
+                keep_apart(weight, &given.weight, "the norm weight of ", job.name)?;
+            }
+            if job.slots.is_some() && shares(buffer::SLOTS[j]) {
+                let slots = format!("the slots of {}", job.name);
+                return refusal(&jobs[i], dst, Overlap::Undecided, &slots);
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Format, NormPlan, OPERANDS, OperandPlan, Pages, Plan, Strides};
+use super::{Format, NormPlan, OPERANDS, OperandPlan, Pages, Plan, Stored, Strides};
 use crate::HeadLayout;
 use crate::ops::error::refuse;
 use crate::ops::{Channels, Job, Norm, Turn, Window, table_dtype};
@@ -28,12 +28,19 @@ impl Plan {
             operands: Default::default(),
             batch: 0,
             tokens: 0,
+            table_format: match format {
+                Format::F64 => Format::F64,
+                Format::F32 | Format::BF16 | Format::F16 => Format::F32,
+            },
             cos_offset: 0,
             sin_offset: 0,
             table_batch_stride: 0,
             table_token_stride: 0,
             scales: [turn.cos_scale, turn.sin_scale],
         };
+        for operand in &mut plan.operands {
+            operand.dst_format = Stored::Float(format);
+        }
         for (operand, job) in plan.operands.iter_mut().zip(jobs) {
             let (name, src) = (job.name, job.src);
             if src.dtype() != dtype {
@@ -119,6 +126,9 @@ impl OperandPlan {
         if let Some(norm) = job.norm {
             check_untracked("the norm weight of ", job.name, &norm.weight)?;
         }
+        if dst.dtype() != job.src.dtype() || job.scale.is_some() {
+            self.dst_format = stored(job, dst.dtype())?;
+        }
         if job.is_in_place() {
             self.dst = self.src;
             return Ok(());
@@ -126,13 +136,6 @@ impl OperandPlan {
         let (name, src) = (job.name, job.src);
         check_untracked("the destination of ", name, dst)?;
         check_device("the destination of ", name, dst, src)?;
-        if dst.dtype() != src.dtype() {
-            refuse!(
-                "rope: the destination must have the dtype of {name}, {:?}, got {:?}",
-                src.dtype(),
-                dst.dtype()
-            )
-        }
         if let Some(slots) = job.slots {
             return self.set_pages(job, dims, dst, slots);
         } else if dst.dims().iter().eq(src.dims()) {
@@ -237,6 +240,30 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
         )
     }
     Ok(turn.channels)
+}
+
+/// How a destination of `dtype` takes the result of `job`.
+#[inline(never)]
+fn stored(job: &Job, dtype: DType) -> Result<Stored> {
+    let name = job.name;
+    match (Format::of(dtype), job.scale) {
+        (Some(format), None) => Ok(Stored::Float(format)),
+        (Some(_), Some(scale)) => refuse!(
+            "rope: only an F8E4M3 destination takes a scale, got {scale} for the destination of \
+             {name}, which is {dtype:?}"
+        ),
+        (None, _) if dtype != DType::F8E4M3 => refuse!(
+            "rope: the destination of {name} must be f32, bf16, f16, f64 or F8E4M3, got {dtype:?}"
+        ),
+        (None, Some(scale)) if scale.is_finite() && scale > 0.0 => Ok(Stored::F8E4M3 { scale }),
+        (None, Some(scale)) => refuse!(
+            "rope: the scale of the destination of {name} must be finite and positive, got {scale}"
+        ),
+        (None, None) => refuse!(
+            "rope: the destination of {name} is F8E4M3, so it needs a scale from \
+             `Destination::with_scale`, got none"
+        ),
+    }
 }
 
 #[inline(never)]

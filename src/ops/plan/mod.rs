@@ -9,6 +9,7 @@ use candle_core::DType;
 use super::Channels;
 pub(crate) use aliasing::protect_cache;
 pub(crate) use arguments::{check_positions, token_count};
+#[allow(unused_imports)]
 pub(super) use pages::{Pages, SlotKind};
 
 /// The most operands of one call.
@@ -22,7 +23,9 @@ pub(super) mod buffer {
     pub const DST: [usize; OPERANDS] = [1, 5, 9];
     pub const WEIGHT: [usize; OPERANDS] = [2, 6, 10];
     pub const SLOTS: [usize; OPERANDS] = [3, 7, 11];
+    /// The cosines. Its storage holds the sines too, unless the caller brought two tensors.
     pub const TABLE: usize = 12;
+    pub const SIN: usize = 13;
     pub const COUNT: usize = 13;
 }
 
@@ -44,6 +47,23 @@ impl Format {
             DType::F64 => Some(Self::F64),
             _ => None,
         }
+    }
+}
+
+/// How a destination holds its values. Each is rounded once, to nearest even, from the f32 or f64
+/// that it was computed in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stored {
+    Float(Format),
+    /// `x / scale`, saturated to ±448, for a scale that is finite and positive. NaN stays NaN.
+    F8E4M3 {
+        scale: f32,
+    },
+}
+
+impl Default for Stored {
+    fn default() -> Self {
+        Self::Float(Format::F32)
     }
 }
 
@@ -81,7 +101,10 @@ pub(super) struct OperandPlan {
     pub writes_rest: bool,
     pub src: Strides,
     /// In pages, `batch` leads to the next block and `token` to the next place in a block.
+    /// It counts elements of `dst_format`.
     pub dst: Strides,
+    /// Unless this is the plan's format, the destination shares no memory with any operand.
+    pub dst_format: Stored,
     pub norm: Option<NormPlan>,
     pub pages: Option<Pages>,
 }
@@ -93,7 +116,12 @@ pub(super) struct Plan {
     pub operands: [OperandPlan; OPERANDS],
     pub batch: usize,
     pub tokens: usize,
+    /// What the operands are computed in, f32 or f64. On a GPU it may also be their own format.
+    #[allow(dead_code)]
+    pub table_format: Format,
+    /// In [`buffer::TABLE`].
     pub cos_offset: usize,
+    /// In [`buffer::SIN`].
     pub sin_offset: usize,
     pub table_batch_stride: usize,
     pub table_token_stride: usize,

@@ -25,7 +25,10 @@ pub(in crate::ops) struct Pages {
     /// channels as vLLM packs keys, `run` is `head_dim` and `run_stride` is 0.
     pub run: usize,
     pub run_stride: usize,
+    #[allow(dead_code)]
     pub slot_kind: SlotKind,
+    /// U32, I32 or I64.
+    pub slot_dtype: DType,
     pub slot_offset: usize,
     pub slot_batch_stride: usize,
     pub slot_token_stride: usize,
@@ -85,6 +88,7 @@ impl Pages {
                     refuse!("rope: the slots of {name} must be u32, i32 or i64, got {other:?}")
                 }
             },
+            slot_dtype: slots.dtype(),
             slot_offset: slots.layout().start_offset(),
             slot_batch_stride: if batch > 1 { slot_batch_stride } else { 0 },
             slot_token_stride: if tokens > 1 { slot_token_stride } else { 0 },
