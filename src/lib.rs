@@ -41,20 +41,20 @@
 //! The features `cuda` and `metal` add the GPU back ends, and switch on Candle's own.
 
 mod config;
+mod convention;
 mod embedding;
 mod frequencies;
 mod layers;
 mod layout;
+mod models;
 mod operand;
 mod ops;
 mod pairing;
 pub mod positions;
 mod rotation;
 
-pub use config::{
-    ConfigReader, Direction, Note, NoteKind, Origin, RopeConfig, RopeParameters, RotarySlice,
-    Setting, Tower,
-};
+pub use config::{ConfigReader, Note, NoteKind, Origin, RopeConfig, RopeParameters, Setting};
+pub use convention::{Direction, RotarySlice, Tower};
 pub use embedding::RotaryEmbedding;
 pub use frequencies::{AxialLayout, Frequencies, MropeLayout};
 pub use layers::LayerEmbeddings;

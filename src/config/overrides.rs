@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use candle_core::Result;
 use serde_json::{Value, json};
 
-use super::convention::{Direction, RotarySlice, Tower};
 use super::field::Field;
 use super::json::parameter_object::{
     entries, has_flat_keys, layer_entries, stated_type, unread_parameters,
@@ -15,6 +14,7 @@ use super::parameters::RopeParameters;
 use super::report::Origin;
 use super::stated::{Offer, Rank, Unread};
 use crate::Pairing;
+use crate::convention::{Direction, RotarySlice, Tower};
 
 /// A front end heeds `tower`, `convention` and `layer_types`, and the layer types that
 /// `parameters` names, because they change the classes. The rest become offers.

@@ -10,7 +10,7 @@ use super::json::document::Document;
 use super::json::parameter_object::layer_entries;
 use super::json::section::Section;
 use super::report::Origin;
-use super::scaling::{self, RopeType};
+use super::resolve::scaling::{self, RopeType};
 use super::value::{Object, normalize_numbers, number};
 use crate::{AxialLayout, MropeLayout};
 

@@ -7,7 +7,6 @@ use candle_core::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::convention::Tower;
 use super::gguf::file::GgufFile;
 use super::json::document::Document;
 use super::limits::MAX_BYTES;
@@ -16,6 +15,7 @@ use super::parameters::RopeParameters;
 use super::request::{Request, Source};
 use super::rope_config::RopeConfig;
 use crate::Pairing;
+use crate::convention::Tower;
 
 /// Reads a `config.json` where [`RopeConfig::from_json`] is not enough.
 ///

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use candle_core::{Result, bail};
 use serde_json::Value;
 
-use super::build::{Built, build};
-use super::choose::choose;
 use super::gguf::{self, file::GgufFile};
 use super::json::{self, document::Document};
 use super::keys::Key;
 use super::overrides::Overrides;
 use super::report::{Note, NoteKind};
+use super::resolve::build::{Built, build};
+use super::resolve::choose::choose;
+use super::resolve::usage::Usage;
 use super::stated::{Layers, Stated, Unread, WHAT_TO_FIND_OUT};
-use super::usage::Usage;
 use super::value::quote;
 
 /// A file and its overrides. An override can change the classes, so each runs all steps afresh.

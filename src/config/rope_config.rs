@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 
-use super::build::Built;
-use super::convention::{Direction, RotarySlice, Tower};
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
 use super::report::{Note, Setting};
 use super::request::{BuiltClass, BuiltModel, Request, Source};
-use super::stated::{FULL, SLIDING};
+use super::resolve::build::Built;
 use super::value::printable;
+use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
 use crate::frequencies::Spec;
 use crate::{Frequencies, Pairing};
 

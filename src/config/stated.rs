@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::field::Field;
 use super::keys::Key;
 use super::report::Origin;
-use super::usage::Usage;
-use crate::{AxialLayout, MropeLayout};
+use super::resolve::usage::Usage;
+use crate::convention::Rules;
 
 pub struct Stated<'a> {
     /// The model whose conventions are followed.
@@ -31,10 +31,6 @@ pub struct Layers {
     /// Pairs of another name for a layer type, and the name that its classes have.
     pub synonyms: Vec<(&'static str, &'static str)>,
 }
-
-/// The layer types that any model has, whether or not its file names them.
-pub const FULL: &str = "full_attention";
-pub const SLIDING: &str = "sliding_attention";
 
 /// Layers of one type that rotate alike.
 pub struct LayerClass<'a> {
@@ -74,49 +70,6 @@ pub enum Rank {
     /// A default that the model has in place of parameters.
     Preset,
     Default,
-}
-
-/// How a model reads its values, where models differ.
-#[derive(Clone, Copy, Debug)]
-pub struct Rules {
-    pub axes: Axes,
-    pub width: Width,
-    /// Whether overrides that name no layer type reach this class.
-    pub takes_flat_overrides: bool,
-    /// The rope types that the file may name, if not all.
-    pub only_types: Option<&'static [&'static str]>,
-    /// Whether the file may ask for axial RoPE though `axes` is another.
-    pub may_be_axial: bool,
-    /// Whether every scaling comes with `short_mscale` and `long_mscale`.
-    pub needs_mscales: bool,
-    /// Whether `mscale_all_dim` scales the softmax.
-    pub scales_softmax: bool,
-    /// Whether `dynamic` starts at a stated trained length, and not at the advertised one.
-    pub dynamic_starts_at_trained_len: bool,
-    /// Whether the square of the attention factor scales the softmax too.
-    pub attention_factor_scales_softmax: bool,
-    /// Whether cyclic sections have to add up, as those of the other layouts do.
-    pub sections_must_add_up: bool,
-    /// Whether the reference implementation rotates the whole head unless there is scaling.
-    pub unscaled_is_whole_upstream: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Axes {
-    One,
-    Mrope(MropeLayout),
-    Axial(AxialLayout),
-}
-
-/// What gives the number of rotated channels. An overriding `partial_rotary_factor` always does.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Width {
-    /// A stated `partial_rotary_factor`, else `rotary_dim`, else a default fraction.
-    Fraction,
-    /// `rotary_dim`, else a fraction.
-    Channels,
-    /// Nothing: q and k hold only the rotated channels.
-    Whole,
 }
 
 pub struct Unread<'a> {
@@ -187,21 +140,4 @@ impl<'a> Offer<'a> {
         self.basis = basis;
         self
     }
-}
-
-impl Rules {
-    /// Llama's.
-    pub const PLAIN: Self = Self {
-        axes: Axes::One,
-        width: Width::Fraction,
-        takes_flat_overrides: true,
-        only_types: None,
-        may_be_axial: false,
-        needs_mscales: false,
-        scales_softmax: false,
-        attention_factor_scales_softmax: false,
-        dynamic_starts_at_trained_len: false,
-        sections_must_add_up: false,
-        unscaled_is_whole_upstream: false,
-    };
 }

@@ -1,8 +1,6 @@
 //! NTK-aware scaling: a larger base, which leaves the fastest pair alone and slows the slowest
 //! by `alpha`.
 
-use super::Scaling;
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Dynamic {
     pub rotary_dim: usize,
@@ -19,8 +17,8 @@ pub(crate) enum Alpha {
     },
 }
 
-impl Scaling for Dynamic {
-    fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
+impl Dynamic {
+    pub fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
         let alpha = match self.alpha {
             Alpha::Fixed(alpha) => alpha,
             Alpha::Growing { factor, max_len } => {
@@ -30,7 +28,7 @@ impl Scaling for Dynamic {
         slowed_by_alpha(frequency, pair, self.rotary_dim, alpha)
     }
 
-    fn regime(&self, seq_len: usize) -> usize {
+    pub fn regime(&self, seq_len: usize) -> usize {
         match self.alpha {
             // A lone pair is the fastest one, which never changes.
             Alpha::Growing { max_len, .. } if seq_len > max_len && self.rotary_dim > 2 => seq_len,

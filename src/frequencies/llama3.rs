@@ -3,8 +3,6 @@
 
 use std::f64::consts::TAU;
 
-use super::Scaling;
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Llama3 {
     pub factor: f64,
@@ -13,8 +11,8 @@ pub(crate) struct Llama3 {
     pub high_freq_factor: f64,
 }
 
-impl Scaling for Llama3 {
-    fn scale(&self, _: usize, frequency: f64, _: usize) -> f64 {
+impl Llama3 {
+    pub fn scale(&self, frequency: f64) -> f64 {
         let (low, high) = (self.low_freq_factor, self.high_freq_factor);
         let turns = self.trained_len as f64 * frequency / TAU;
         // Tested first because the band between the two may be empty, as in Llama 4.
@@ -23,9 +21,5 @@ impl Scaling for Llama3 {
         }
         let kept = ((turns - low) / (high - low)).max(0.0);
         frequency * kept + frequency / self.factor * (1.0 - kept)
-    }
-
-    fn regime(&self, _: usize) -> usize {
-        0
     }
 }

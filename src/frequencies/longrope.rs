@@ -1,19 +1,19 @@
 //! LongRoPE: a divisor for each pair, from one list within the trained length and from another
 //! beyond it.
 
-use super::{LengthSwitch, Scaling};
+use super::LengthSwitch;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LongRope {
     pub divisors: LengthSwitch<Vec<f64>>,
 }
 
-impl Scaling for LongRope {
-    fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
+impl LongRope {
+    pub fn scale(&self, pair: usize, frequency: f64, seq_len: usize) -> f64 {
         frequency / self.divisors.at(seq_len)[pair]
     }
 
-    fn regime(&self, seq_len: usize) -> usize {
+    pub fn regime(&self, seq_len: usize) -> usize {
         self.divisors.regime(seq_len)
     }
 }

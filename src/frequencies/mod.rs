@@ -5,6 +5,7 @@
 pub(crate) mod axial;
 pub(crate) mod dynamic;
 pub(crate) mod gte_ntk;
+mod length_switch;
 pub(crate) mod linear;
 pub(crate) mod llama3;
 pub(crate) mod longrope;
@@ -18,9 +19,10 @@ pub(crate) mod yarn;
 use candle_core::{Result, bail};
 
 pub use axial::AxialLayout;
+pub(crate) use length_switch::LengthSwitch;
 pub use mrope::MropeLayout;
 pub(crate) use scaling::Scaling;
-pub(crate) use spec::{LengthSwitch, Spec};
+pub(crate) use spec::Spec;
 
 /// Far above any real frequency, and low enough that no position overflows an angle.
 const MAX_FREQUENCY: f64 = 1e12;

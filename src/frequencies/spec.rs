@@ -1,45 +1,9 @@
 //! One checked rotation, as a function of the sequence length.
 
-use std::sync::Arc;
-
 use candle_core::Result;
 
-use super::{Frequencies, Scaling};
+use super::{Frequencies, LengthSwitch, Scaling};
 use crate::Pairing;
-
-/// A value that changes once the sequence is longer than `threshold`.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct LengthSwitch<T> {
-    pub threshold: usize,
-    pub short: T,
-    pub long: T,
-}
-
-impl<T: PartialEq> LengthSwitch<T> {
-    pub fn constant(value: T) -> Self
-    where
-        T: Clone,
-    {
-        Self {
-            threshold: usize::MAX,
-            short: value.clone(),
-            long: value,
-        }
-    }
-
-    pub fn at(&self, seq_len: usize) -> &T {
-        if seq_len > self.threshold {
-            &self.long
-        } else {
-            &self.short
-        }
-    }
-
-    /// 1 where the value differs from that of a short sequence, and otherwise 0.
-    pub fn regime(&self, seq_len: usize) -> usize {
-        usize::from(seq_len > self.threshold && self.short != self.long)
-    }
-}
 
 /// Everything that an embedding needs to know about one rotation.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +17,7 @@ pub(crate) struct Spec {
     pub max_position_embeddings: Option<usize>,
     pub unscaled: Frequencies,
     /// Applied one after another.
-    pub scalings: Vec<Arc<dyn Scaling>>,
+    pub scalings: Vec<Scaling>,
     pub attention_factor: LengthSwitch<f64>,
 }
 

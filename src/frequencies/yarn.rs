@@ -3,8 +3,6 @@
 
 use std::f64::consts::TAU;
 
-use super::Scaling;
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Yarn {
     pub factor: f64,
@@ -17,19 +15,13 @@ pub(crate) struct Yarn {
     pub truncate: bool,
 }
 
-impl Scaling for Yarn {
-    fn scale(&self, pair: usize, frequency: f64, _: usize) -> f64 {
+impl Yarn {
+    pub fn scale(&self, pair: usize, frequency: f64) -> f64 {
         let (start, end) = self.ramp();
         let slowed = ((pair as f64 - start) / (end - start)).clamp(0.0, 1.0);
         frequency * (1.0 - slowed) + frequency / self.factor * slowed
     }
 
-    fn regime(&self, _: usize) -> usize {
-        0
-    }
-}
-
-impl Yarn {
     fn ramp(&self) -> (f64, f64) {
         let mut start = self.pair_that_turns(self.beta_fast);
         let mut end = self.pair_that_turns(self.beta_slow);

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::header::Header;
 use crate::config::field::Field;
 use crate::config::report::Origin;
-use crate::config::usage::Usage;
+use crate::config::resolve::usage::Usage;
 use crate::config::value::printable;
 
 const ARCHITECTURE: &str = "general.architecture";

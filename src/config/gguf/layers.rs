@@ -3,11 +3,11 @@
 use candle_core::{Result, bail};
 
 use super::file::Keys;
-use super::row::{Architecture, Sliding, Unrotated, When};
 use crate::config::field::Field;
 use crate::config::limits::MAX_LAYERS;
-use crate::config::stated::{FULL, SLIDING};
 use crate::config::value::printable;
+use crate::convention::{FULL, SLIDING};
+use crate::models::gguf::{Architecture, Sliding, Unrotated, When};
 
 const ROPE_PATTERN: &str = "attention.rope_pattern";
 const SLIDING_PATTERN: &str = "attention.sliding_window_pattern";

@@ -1,31 +1,29 @@
 //! The front end for GGUF: from a model's files to `Stated`.
 //!
-//! `header` reads the bytes of a file, and `file` joins the parts of a model. `architectures` has
-//! the model's `row`, by which `layers` sorts its layers into sliding and global ones. For each of
+//! `header` reads the bytes of a file, and `file` joins the parts of a model. `models::gguf` has
+//! the model's row, by which `layers` sorts its layers into sliding and global ones. For each of
 //! the two, `offers` and `scaling` collect the values.
 
-mod architectures;
 pub mod file;
 mod header;
 mod layers;
 mod offers;
-mod row;
 mod scaling;
 
 use candle_core::{Result, bail};
 
-use super::convention::Tower;
 use super::field::Field;
 use super::keys::THETA;
 use super::overrides::Overrides;
 use super::report::NoteKind;
-use super::stated::{FULL, LayerClass, Layers, SLIDING, Stated, Unread};
-use super::usage::Usage;
+use super::resolve::usage::Usage;
+use super::stated::{LayerClass, Layers, Stated, Unread};
 use super::value::{printable, quote};
+use crate::convention::{FULL, SLIDING, Tower};
+use crate::models::gguf::{self as architectures, Architecture};
 use file::{GgufFile, Keys};
 use layers::LayerFlags;
 use offers::{BASE, Offers};
-use row::Architecture;
 
 pub fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>> {
     let (architecture, usage) = (file.architecture()?, Usage::new("llama.cpp"));

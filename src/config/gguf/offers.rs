@@ -4,14 +4,16 @@ use candle_core::Result;
 use serde_json::{Value, json};
 
 use super::file::Keys;
-use super::row::{Architecture, Scaling, Sections, Sliding, SlidingBase, SlidingScaling, Width};
-use crate::config::convention::RotarySlice;
 use crate::config::field::Field;
 use crate::config::keys::{HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_DIM, ROTARY_SLICE, THETA};
 use crate::config::limits::{MAX_HEAD_DIM, MAX_LAYERS};
 use crate::config::report::{NoteKind, Origin};
-use crate::config::stated::{self, Axes, Offer, Rank, Rules};
+use crate::config::stated::{Offer, Rank};
 use crate::config::value::number;
+use crate::convention::{self, Axes, RotarySlice, Rules};
+use crate::models::gguf::{
+    Architecture, Scaling, Sections, Sliding, SlidingBase, SlidingScaling, Width,
+};
 use crate::{MropeLayout, Pairing};
 
 pub(super) const BASE: &str = "rope.freq_base";
@@ -95,7 +97,7 @@ impl<'a, 'k> Offers<'a, 'k> {
     fn add_head(&mut self) -> Result<usize> {
         let keys = self.keys;
         let head = if self.row.width == Width::Latent {
-            self.rules.width = stated::Width::Whole;
+            self.rules.width = convention::Width::Whole;
             self.of_class(WIDTH).ok_or_else(|| keys.missing(WIDTH))?
         } else if let Some(stated) = self.of_class("attention.key_length") {
             stated

@@ -4,13 +4,13 @@ use candle_core::{Result, bail};
 
 use super::header::{FREQUENCY_FACTORS, LONG_FACTORS, SHORT_FACTORS};
 use super::offers::Offers;
-use super::row::{Factors, Scaling, SlidingScaling, Width};
 use crate::config::field::Field;
 use crate::config::keys::{self, Key, ROPE_TYPE, ROTARY_DIM, TRAINED_LEN};
 use crate::config::report::{NoteKind, Origin};
 use crate::config::stated::{Offer, Rank};
 use crate::config::value::number;
 use crate::frequencies::yarn;
+use crate::models::gguf::{Factors, Scaling, SlidingScaling, Width};
 
 const TYPE: &str = "rope.scaling.type";
 const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";

@@ -8,9 +8,9 @@ use super::section::Section;
 use super::tower_config::TowerConfig;
 use crate::config::limits::MAX_CLASSES;
 use crate::config::report::NoteKind;
-use crate::config::scaling::is_parameter;
-use crate::config::stated::{FULL, SLIDING};
+use crate::config::resolve::scaling::is_parameter;
 use crate::config::value::printable;
+use crate::convention::{FULL, SLIDING};
 
 /// Types of layers that mix tokens without attention, or not at all.
 const WITHOUT_ATTENTION: &[&str] = &["linear_attention", "mamba", "conv", "mlp", "moe"];

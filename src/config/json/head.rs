@@ -2,12 +2,12 @@
 
 use candle_core::{Result, bail};
 
-use super::families::{Blocks, Channels, Head, OwnHead};
 use super::offers::Offers;
 use crate::config::field::Field;
 use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, PARTIAL, ROTARY_DIM};
 use crate::config::report::Origin;
 use crate::config::stated::{Offer, Rank};
+use crate::models::{Blocks, Channels, Head, OwnHead};
 
 const HIDDEN: Key = "hidden_size";
 const EMBED: Key = "embed_dim";

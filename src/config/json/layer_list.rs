@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use candle_core::{Result, bail};
 
-use super::families::{Pattern, Place, Rotated};
 use super::section::Section;
 use super::tower_config::TowerConfig;
 use crate::config::field::Field;
 use crate::config::limits::MAX_LAYERS;
 use crate::config::report::Origin;
-use crate::config::stated::{FULL, SLIDING};
 use crate::config::value::printable;
+use crate::convention::{FULL, SLIDING};
+use crate::models::{Pattern, Place, Rotated};
 
 /// The keys of `per_layer_config` that bear on the rotation.
 const PER_LAYER_KEYS: &[&str] = &[

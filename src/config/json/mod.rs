@@ -1,13 +1,13 @@
 //! The front end for JSON: from a document to `Stated`.
 //!
-//! `tower` finds the part of the file to read and its row in `families`. `layer_list` lists its
+//! `tower` finds the part of the file to read and its row in `models`. `layer_list` lists its
 //! layers, and `classes` groups those that rotate alike. For each class, `offers` and `head`
 //! collect the values. `unread` lists whatever else looks as if it bears on the rotation,
 //! going by `vocabulary`.
 
 mod classes;
+mod conditions;
 pub mod document;
-mod families;
 mod head;
 mod layer_list;
 mod offers;
@@ -22,8 +22,8 @@ use candle_core::Result;
 
 use super::overrides::Overrides;
 use super::report::Origin;
+use super::resolve::usage::Usage;
 use super::stated::{LayerClass, Layers, Stated};
-use super::usage::Usage;
 use classes::{Class, Classes};
 use document::Document;
 use offers::Offers;

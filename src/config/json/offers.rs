@@ -5,16 +5,17 @@ use serde_json::{Value, json};
 
 use super::classes::{Class, Classes};
 use super::document::literal;
-use super::families::{Family, Flat, LayerType};
 use super::parameter_object::entries;
 use super::section::Section;
 use super::tower_config::TowerConfig;
 use crate::config::field::Field;
 use crate::config::keys::*;
 use crate::config::report::Origin;
-use crate::config::scaling::{self, is_parameter};
-use crate::config::stated::{Axes, Offer, Rank, Rules};
+use crate::config::resolve::scaling::{self, is_parameter};
+use crate::config::stated::{Offer, Rank};
 use crate::config::value::number;
+use crate::convention::{Axes, Rules};
+use crate::models::{Family, Flat, LayerType};
 use crate::{MropeLayout, Pairing};
 
 pub struct Offers<'a, 'c> {

@@ -6,7 +6,7 @@ use super::section::Section;
 use crate::MropeLayout;
 use crate::config::field::Field;
 use crate::config::keys::{Key, MAX_LEN, ROPE_TYPE, TRAINED_LEN};
-use crate::config::scaling::{self, RopeType, is_parameter};
+use crate::config::resolve::scaling::{self, RopeType, is_parameter};
 use crate::config::stated::Unread;
 
 /// The flat parameters, nulls included. The type is in today's spelling, so that `type` and

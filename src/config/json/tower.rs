@@ -4,15 +4,16 @@ use std::sync::LazyLock;
 
 use candle_core::{Error, Result, bail};
 
-use super::families::{self, Container, Family, Known, Part};
+use super::conditions::of_signature;
 use super::section::Section;
 use super::vocabulary::{Purpose, Topic, is_familiar, nested_keys, topics};
-use crate::config::convention::Tower;
 use crate::config::overrides::Overrides;
 use crate::config::report::{NoteKind, Origin};
+use crate::config::resolve::usage::Usage;
 use crate::config::stated::WHAT_TO_FIND_OUT;
-use crate::config::usage::Usage;
 use crate::config::value::{Object, printable};
+use crate::convention::Tower;
+use crate::models::{self, Container, Family, Known, Part};
 
 static EMPTY: LazyLock<Object> = LazyLock::new(Object::new);
 
@@ -31,7 +32,7 @@ pub struct Located<'a> {
 impl<'a> Located<'a> {
     pub fn in_code() -> Self {
         let nothing = Section::root(&EMPTY, Origin::File);
-        Self::new(nothing, &families::BUILT_IN_CODE)
+        Self::new(nothing, &models::BUILT_IN_CODE)
     }
 
     fn new(section: Section<'a>, family: &'static Family) -> Self {
@@ -48,7 +49,7 @@ impl<'a> Located<'a> {
 
 pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Result<Located<'a>> {
     let mut search = Search {
-        at: Located::new(root, &families::LLAMA),
+        at: Located::new(root, &models::LLAMA),
         tower: overrides.tower,
         overrides,
         usage,
@@ -56,7 +57,7 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
     let mut convention = None;
     let mut name = match &overrides.convention {
         None => search.stated_type()?,
-        Some(name) => match families::find(name) {
+        Some(name) => match models::find(name) {
             None => bail!(
                 "the convention must be a known model_type, got {:?}",
                 printable(name)
@@ -70,7 +71,7 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
     };
     // Each turn goes one level down, or from no name to a name.
     loop {
-        let found = name.as_deref().and_then(families::find);
+        let found = name.as_deref().and_then(models::find);
         name = match (found, convention) {
             (Some((name, Known::Container(container))), _) => search.enter(name, container)?,
             (Some((name, Known::Family(family))), None) => match search.enter_own_text(family) {
@@ -113,7 +114,7 @@ impl<'a> Search<'a, '_> {
     fn naming_key(&self) -> &'static str {
         let section = &self.at.section;
         let name = |key| section.object.get(key).and_then(|value| value.as_str());
-        let is_known = |key| name(key).and_then(families::find).is_some();
+        let is_known = |key| name(key).and_then(models::find).is_some();
         let is_class = is_known("_class_name") || !is_known("model_type");
         match is_class && section.has("_class_name") {
             true => "_class_name",
@@ -134,10 +135,10 @@ impl<'a> Search<'a, '_> {
     fn infer_type(&mut self) -> Result<Inferred> {
         let section = self.at.section.clone();
         let by_class = section.architectures().find_map(|class| {
-            let has_towers = families::TEXT_KEYS.iter().any(|key| section.has(key));
-            families::of_architecture(class, has_towers || self.tower == Some(Tower::Vision))
+            let has_towers = models::TEXT_KEYS.iter().any(|key| section.has(key));
+            models::of_architecture(class, has_towers || self.tower == Some(Tower::Vision))
         });
-        let (name, evidence) = match (families::of_signature(&section)?, by_class) {
+        let (name, evidence) = match (of_signature(&section)?, by_class) {
             (_, Some((name, Known::Container(_)))) => (name, "architectures"),
             _ if self.enter_usual_key()? => return Ok(Inferred::Wrapper),
             (Some(name), _) => (name, "keys"),
@@ -247,7 +248,7 @@ impl<'a> Search<'a, '_> {
     fn enter_usual_key(&mut self) -> Result<bool> {
         let keys = match self.tower {
             Some(Tower::Vision) => &["vision_config"],
-            _ => families::TEXT_KEYS,
+            _ => models::TEXT_KEYS,
         };
         let key = keys.iter().find(|key| self.at.section.has(key));
         let section = key.map(|key| self.at.section.section(key)).transpose()?;
@@ -336,7 +337,7 @@ impl<'a> Search<'a, '_> {
     }
 
     fn finish_as_llama(mut self) -> Result<Located<'a>> {
-        let (section, family) = (self.at.section.clone(), &families::LLAMA);
+        let (section, family) = (self.at.section.clone(), &models::LLAMA);
         let path = section.path_of("model_type");
         let stated = || topics(&section).map(|(_, topic)| topic);
         if stated().all(Topic::is_about_layers) {

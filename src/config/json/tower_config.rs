@@ -3,8 +3,8 @@
 use candle_core::{Result, bail};
 use serde_json::Value;
 
+use super::conditions::Subject;
 use super::document::literal;
-use super::families::{COMMON_CASES, Family, Subject, Switch, Then};
 use super::section::Section;
 use super::tower::Located;
 use super::vocabulary::topics;
@@ -12,8 +12,9 @@ use crate::config::field::Field;
 use crate::config::limits::MAX_PARAMETERS;
 use crate::config::overrides::Overrides;
 use crate::config::report::{NoteKind, Origin};
-use crate::config::usage::Usage;
+use crate::config::resolve::usage::Usage;
 use crate::config::value::{Object, number, quote};
+use crate::models::{COMMON_CASES, Family, Switch, Then};
 
 pub struct TowerConfig<'a> {
     pub section: Section<'a>,

@@ -9,10 +9,10 @@ use super::tower::Located;
 use super::tower_config::TowerConfig;
 use super::vocabulary::{Purpose, Topic, nested_keys};
 use crate::Pairing;
-use crate::config::convention::Tower;
 use crate::config::field::Field;
 use crate::config::keys::*;
-use crate::config::stated::{Axes, Unread};
+use crate::config::stated::Unread;
+use crate::convention::{Axes, Tower};
 
 const NOT_READ: &str = "this model does not read it";
 const OUTSIDE: &str = "it is outside the text tower's own config";

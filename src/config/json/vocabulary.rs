@@ -6,10 +6,10 @@ use candle_core::{Result, bail};
 use serde_json::Value;
 
 use super::section::Section;
-use crate::config::convention::Tower;
 use crate::config::field::Field;
 use crate::config::limits::MAX_UNREAD;
 use crate::config::value::{Object, printable};
+use crate::convention::Tower;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topic {

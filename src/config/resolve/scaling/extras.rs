@@ -1,20 +1,20 @@
 //! Factors that a file may state beside any rope type: a divisor for each pair, and a multiplier of
 //! the attention factor. They are not parameters, so only a front end can offer them.
 
-use std::sync::Arc;
-
 use candle_core::Result;
 
 use super::readers::{Base, Scaled, pair_divisors, trained_len};
-use crate::config::choices::Choices;
 use crate::config::keys::{ATTENTION_MULTIPLIER, DIVISORS, LONG_DIVISORS, ROPE_TYPE};
 use crate::config::report::{NoteKind, Origin};
-use crate::frequencies::LengthSwitch;
+use crate::config::resolve::choices::Choices;
 use crate::frequencies::longrope::LongRope;
+use crate::frequencies::{LengthSwitch, Scaling};
 
 pub fn add(mut scaled: Scaled, choices: &mut Choices, base: &Base) -> Result<Scaled> {
     if let Some(divisors) = divisors(choices, base)? {
-        scaled.scalings.push(Arc::new(LongRope { divisors }));
+        scaled
+            .scalings
+            .push(Scaling::LongRope(LongRope { divisors }));
     }
     if let Some(field) = choices.take(ATTENTION_MULTIPLIER) {
         scaled.attention_factor.short *= field.positive()?;

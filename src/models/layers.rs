@@ -1,7 +1,6 @@
 //! The columns that describe how a family's layers differ, and the patterns that rows share.
 
-use super::setters::setters;
-pub use crate::config::stated::{FULL, SLIDING};
+pub use crate::convention::{FULL, SLIDING};
 
 pub const INDEXED: &str = "indexed_attention";
 pub const LINEAR: &str = "linear_attention";
@@ -77,18 +76,17 @@ pub const fn layer(name: &'static str, theta: f64) -> LayerType {
     }
 }
 
+#[rustfmt::skip]
 impl LayerType {
-    setters! {
-        also(names: &'static [&'static str]) { other_names: names }
-        unrotated() { is_rotated: false }
-        theta_key(key: &'static str) { theta_key: Some(key) }
-        theta_overlooked() { is_theta_overlooked: true }
-        partial(fraction: f64) { partial: Some(fraction) }
-        preset(json: &'static str) { preset: json }
-        takes_flat() { flat: Flat::Takes }
-        flat(flat: Flat) { flat: flat }
-        own_head(head: OwnHead) { own_head: Some(head) }
-    }
+    pub const fn also(self, names: &'static [&'static str]) -> Self { Self { other_names: names, ..self } }
+    pub const fn unrotated(self) -> Self { Self { is_rotated: false, ..self } }
+    pub const fn theta_key(self, key: &'static str) -> Self { Self { theta_key: Some(key), ..self } }
+    pub const fn theta_overlooked(self) -> Self { Self { is_theta_overlooked: true, ..self } }
+    pub const fn partial(self, fraction: f64) -> Self { Self { partial: Some(fraction), ..self } }
+    pub const fn preset(self, json: &'static str) -> Self { Self { preset: json, ..self } }
+    pub const fn takes_flat(self) -> Self { Self { flat: Flat::Takes, ..self } }
+    pub const fn flat(self, flat: Flat) -> Self { Self { flat, ..self } }
+    pub const fn own_head(self, head: OwnHead) -> Self { Self { own_head: Some(head), ..self } }
 }
 
 /// A layer's place in the stack.
@@ -128,6 +126,16 @@ pub struct Pattern {
     pub allows_extra_layers: bool,
 }
 
+#[rustfmt::skip]
+impl Pattern {
+    pub const fn key(self, key: &'static str) -> Self { Self { period_key: Some(key), ..self } }
+    pub const fn older_list(self, key: &'static str, types: [&'static str; 2]) -> Self {
+        Self { older_list: Some((key, types)), ..self }
+    }
+    pub const fn forces_last_full(self) -> Self { Self { forces_last_full: true, ..self } }
+    pub const fn allows_extra_layers(self) -> Self { Self { allows_extra_layers: true, ..self } }
+}
+
 impl Pattern {
     pub const UNTYPED: Self = Self {
         type_of: None,
@@ -137,13 +145,6 @@ impl Pattern {
         forces_last_full: false,
         allows_extra_layers: false,
     };
-
-    setters! {
-        key(key: &'static str) { period_key: Some(key) }
-        older_list(key: &'static str, types: [&'static str; 2]) { older_list: Some((key, types)) }
-        forces_last_full() { forces_last_full: true }
-        allows_extra_layers() { allows_extra_layers: true }
-    }
 }
 
 pub const fn pattern(period: usize, type_of: fn(Place) -> &'static str) -> Pattern {

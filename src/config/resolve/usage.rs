@@ -7,8 +7,8 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
-use super::field::Field;
-use super::report::{Note, NoteKind, Origin};
+use crate::config::field::Field;
+use crate::config::report::{Note, NoteKind, Origin};
 
 type Place = (Origin, String);
 

@@ -3,11 +3,11 @@
 use candle_core::Result;
 
 use super::choices::Choices;
-use super::keys::ROPE_TYPE;
-use super::overrides::Overrides;
-use super::report::Origin;
 use super::scaling::{self, RopeType};
-use super::stated::{LayerClass, Offer, Rank, Stated};
+use crate::config::keys::ROPE_TYPE;
+use crate::config::overrides::Overrides;
+use crate::config::report::Origin;
+use crate::config::stated::{LayerClass, Offer, Rank, Stated};
 
 /// The values that count for one class of layers.
 pub fn choose<'a>(

@@ -5,12 +5,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::field::Field;
-use super::keys::{HEAD_DIM, Key, ROPE_TYPE, THETA, TRAINED_LEN};
-use super::report::{NoteKind, Origin, Setting};
-use super::stated::{Offer, Rank, Rules};
 use super::usage::Usage;
-use super::value::quote;
+use crate::config::field::Field;
+use crate::config::keys::{HEAD_DIM, Key, ROPE_TYPE, THETA, TRAINED_LEN};
+use crate::config::report::{NoteKind, Origin, Setting};
+use crate::config::stated::{Offer, Rank};
+use crate::config::value::quote;
+use crate::convention::Rules;
 
 pub struct Choices<'a> {
     pub rules: Rules,

@@ -1,7 +1,6 @@
 //! Composite models, and where each keeps its towers.
 
-use super::setters::setters;
-use crate::config::convention::Tower;
+use crate::convention::Tower;
 
 /// Where a composite model that is not in the table may keep its text tower.
 pub const TEXT_KEYS: &[&str] = &[
@@ -48,13 +47,14 @@ const fn container(names: &'static str) -> Container {
     }
 }
 
+#[rustfmt::skip]
 impl Container {
-    setters! {
-        text(part: Part) { text: Some(part.or_at("text_config")) }
-        vision(part: Part) { vision: Some(part.or_at("vision_config")) }
-        original_text(part: Part) { original_text: Some(part) }
-    }
+    pub const fn text(self, part: Part) -> Self { Self { text: Some(part.or_at("text_config")), ..self } }
+    pub const fn vision(self, part: Part) -> Self { Self { vision: Some(part.or_at("vision_config")), ..self } }
+    pub const fn original_text(self, part: Part) -> Self { Self { original_text: Some(part), ..self } }
+}
 
+impl Container {
     /// Where a tower is in a file that has these keys.
     pub fn part(&self, tower: Tower, has: impl Fn(&str) -> bool) -> Option<Part> {
         match tower {
@@ -96,15 +96,16 @@ const fn typed_at(key: &'static str) -> Part {
     }
 }
 
+#[rustfmt::skip]
 impl Part {
-    setters! {
-        at(key: &'static str) { key: key }
-        when_absent(json: &'static str) { defaults: json }
-        defaults(json: &'static str) { defaults: json, always_inherits: true }
-        may_be_flat() { may_be_flat: true }
-        required() { is_required: true }
-    }
+    pub const fn at(self, key: &'static str) -> Self { Self { key, ..self } }
+    pub const fn when_absent(self, json: &'static str) -> Self { Self { defaults: json, ..self } }
+    pub const fn defaults(self, json: &'static str) -> Self { Self { defaults: json, always_inherits: true, ..self } }
+    pub const fn may_be_flat(self) -> Self { Self { may_be_flat: true, ..self } }
+    pub const fn required(self) -> Self { Self { is_required: true, ..self } }
+}
 
+impl Part {
     const fn or_at(self, key: &'static str) -> Self {
         if self.key.is_empty() {
             self.at(key)

@@ -11,9 +11,9 @@ use candle_core::Result;
 pub use readers::{Base, Scaled, rotary_fraction};
 
 use super::choices::Choices;
-use super::field::Field;
-use super::keys::{AXES_DIMS, Key, MAX_LEN, PARTIAL, ROPE_TYPE, THETA, TRAINED_LEN};
-use super::limits::MAX_HEAD_DIM;
+use crate::config::field::Field;
+use crate::config::keys::{AXES_DIMS, Key, MAX_LEN, PARTIAL, ROPE_TYPE, THETA, TRAINED_LEN};
+use crate::config::limits::MAX_HEAD_DIM;
 use crate::{AxialLayout, MropeLayout};
 
 pub struct RopeType {

@@ -1,33 +1,12 @@
-//! Conditions on a config, by which a row tells apart the models that share a name.
+//! Tests the conditions of a row on a config.
 
 use candle_core::Result;
 use serde_json::Value;
 
+use super::section::Section;
 use crate::config::field::Field;
-use crate::config::json::section::Section;
 use crate::config::report::Origin;
-
-/// Keys are dotted paths, and a null counts as absent.
-#[derive(Clone, Copy, Debug)]
-pub enum When {
-    Always,
-    Has(&'static str),
-    Lacks(&'static str),
-    /// The key is true. Any value but true or false is an error.
-    On(&'static str),
-    /// The key is false.
-    Off(&'static str),
-    /// The key holds this string or number.
-    Is(&'static str, &'static str),
-    /// The key holds something else.
-    IsNot(&'static str, &'static str),
-    /// The first key holds more than the second, given a default for each.
-    Exceeds([(&'static str, usize); 2]),
-    /// One of the `architectures`, here or in an enclosing config, contains this in any case.
-    Architecture(&'static str),
-    All(&'static [When]),
-    Any(&'static [When]),
-}
+use crate::models::{SIGNATURES, When};
 
 /// What a condition is tested on.
 pub struct Subject<'a, 's> {
@@ -90,4 +69,19 @@ fn reads(field: &Field, value: &str) -> bool {
         Ok(number) => field.holds(&number.into()),
         Err(_) => *field.value == value,
     }
+}
+
+/// The row of a file format that is told by its keys.
+pub fn of_signature(section: &Section) -> Result<Option<&'static str>> {
+    let mut subject = Subject {
+        section,
+        enclosing: &[],
+        switches: Vec::new(),
+    };
+    for &(signature, name) in SIGNATURES {
+        if signature.decide(&mut subject)?.is_some() {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
 }

@@ -3,7 +3,7 @@
 use crate::{MropeLayout, Pairing};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Architecture {
+pub struct Architecture {
     /// The pairing of the file's own channel order. With sections it is always half-split.
     pub pairing: Pairing,
     pub sections: Sections,
@@ -21,7 +21,7 @@ pub(super) struct Architecture {
 
 /// Whether `rope.dimension_sections` makes the rotation an MRoPE.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Sections {
+pub enum Sections {
     Never,
     Optional,
     Required(MropeLayout),
@@ -29,7 +29,7 @@ pub(super) enum Sections {
 
 /// What `rope.dimension_count` means.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Width {
+pub enum Width {
     /// The number of leading channels that turn.
     Leading,
     /// The number of trailing channels that turn.
@@ -44,7 +44,7 @@ pub(super) enum Width {
 
 /// Which layers divide their frequencies by the factor tensors.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Factors {
+pub enum Factors {
     Never,
     AllLayers,
     GlobalLayers,
@@ -53,7 +53,7 @@ pub(super) enum Factors {
 
 /// How the `rope.scaling` keys are read.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Scaling {
+pub enum Scaling {
     /// llama.cpp reads the type, the factor, the trained length and `attn_factor`.
     Usual,
     /// It also reads YaRN's betas.
@@ -82,7 +82,7 @@ pub(super) enum Scaling {
 
 /// Which layers have a sliding window, and how they rotate.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sliding {
+pub struct Sliding {
     pub when: When,
     /// One layer in so many is global. With no period, the file must give a flag for each layer.
     pub period: Option<usize>,
@@ -94,7 +94,7 @@ pub(super) struct Sliding {
 
 /// Which files of an architecture have sliding layers.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum When {
+pub enum When {
     Always,
     /// `attention.sliding_window` is above 0.
     WithWindow,
@@ -106,7 +106,7 @@ pub(super) enum When {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum SlidingBase {
+pub enum SlidingBase {
     Global,
     /// `rope.freq_base_swa`, or else the global base.
     OwnOrGlobal,
@@ -117,7 +117,7 @@ pub(super) enum SlidingBase {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum SlidingScaling {
+pub enum SlidingScaling {
     /// Like the global layers.
     Scaled,
     /// Only `attn_factor` applies.
@@ -127,7 +127,7 @@ pub(super) enum SlidingScaling {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Unrotated {
+pub enum Unrotated {
     /// Layers 3, 7, 11 and so on.
     EveryFourth,
     /// The same, but only the last layer if none slides, as llama.cpp has it for Llama 4.

@@ -5,14 +5,13 @@ use serde_json::{Value, json};
 
 use super::axes;
 use super::choices::Choices;
-use super::convention::{Direction, RotarySlice};
-use super::field::Field;
-use super::keys::*;
-use super::limits::MAX_HEAD_DIM;
-use super::report::{Origin, Setting};
 use super::scaling::{self, Base, RopeType, Scaled};
-use super::stated::{Axes, Width};
-use super::value::quote;
+use crate::config::field::Field;
+use crate::config::keys::*;
+use crate::config::limits::MAX_HEAD_DIM;
+use crate::config::report::{Origin, Setting};
+use crate::config::value::quote;
+use crate::convention::{Axes, Direction, RotarySlice, Width};
 use crate::frequencies::Spec;
 use crate::{Frequencies, Pairing};
 

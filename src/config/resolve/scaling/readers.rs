@@ -1,14 +1,12 @@
 //! Reads the keys of each rope type.
 
-use std::sync::Arc;
-
 use candle_core::Result;
 
-use crate::config::choices::Choices;
 use crate::config::field::Field;
 use crate::config::keys::{Key, MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
 use crate::config::limits::MAX_HEAD_DIM;
 use crate::config::report::Origin;
+use crate::config::resolve::choices::Choices;
 use crate::config::value::number;
 use crate::frequencies::dynamic::{Alpha, Dynamic};
 use crate::frequencies::gte_ntk::GteNtk;
@@ -29,7 +27,7 @@ pub struct Base<'a> {
 }
 
 pub struct Scaled {
-    pub scalings: Vec<Arc<dyn Scaling>>,
+    pub scalings: Vec<Scaling>,
     pub attention_factor: LengthSwitch<f64>,
     pub softmax_scale_factor: f64,
 }
@@ -43,9 +41,9 @@ impl Scaled {
         }
     }
 
-    fn new(scaling: impl Scaling, attention_factor: f64) -> Self {
+    fn new(scaling: Scaling, attention_factor: f64) -> Self {
         Self {
-            scalings: vec![Arc::new(scaling)],
+            scalings: vec![scaling],
             attention_factor: LengthSwitch::constant(attention_factor),
             softmax_scale_factor: 1.0,
         }
@@ -67,7 +65,7 @@ impl Scaled {
 
 pub fn linear(choices: &mut Choices, _: &Base) -> Result<Scaled> {
     let factor = choices.require("factor")?.positive()?;
-    Ok(Scaled::new(Linear { factor }, 1.0))
+    Ok(Scaled::new(Scaling::Linear(Linear { factor }), 1.0))
 }
 
 pub fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -92,7 +90,10 @@ pub fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         Alpha::Growing { factor, max_len }
     };
     let rotary_dim = base.rotary_dim;
-    Ok(Scaled::new(Dynamic { rotary_dim, alpha }, 1.0))
+    Ok(Scaled::new(
+        Scaling::Dynamic(Dynamic { rotary_dim, alpha }),
+        1.0,
+    ))
 }
 
 pub fn stepped_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -100,7 +101,7 @@ pub fn stepped_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         rotary_dim: base.rotary_dim,
         trained_len: choices.require(TRAINED_LEN)?.count()?,
     };
-    Ok(Scaled::new(stepped, 1.0))
+    Ok(Scaled::new(Scaling::SteppedNtk(stepped), 1.0))
 }
 
 pub fn gte_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -109,7 +110,10 @@ pub fn gte_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
     if factor < 1.0 {
         return Err(field.must_be("at least 1 for gte_ntk"));
     }
-    Ok(Scaled::new(GteNtk { rotary_dim, factor }, 1.0))
+    Ok(Scaled::new(
+        Scaling::GteNtk(GteNtk { rotary_dim, factor }),
+        1.0,
+    ))
 }
 
 pub fn yarn(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -135,7 +139,7 @@ pub fn yarn(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         truncate: truncate(choices)?,
     };
     let attention_factor = yarn_attention_factor(choices, factor)?;
-    Ok(Scaled::new(yarn, attention_factor))
+    Ok(Scaled::new(Scaling::Yarn(yarn), attention_factor))
 }
 
 fn truncate(choices: &mut Choices) -> Result<bool> {
@@ -193,7 +197,10 @@ pub fn longrope(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         short,
         long,
     };
-    Ok(Scaled::new(LongRope { divisors }, attention_factor))
+    Ok(Scaled::new(
+        Scaling::LongRope(LongRope { divisors }),
+        attention_factor,
+    ))
 }
 
 /// A required list with a divisor for each rotated pair.
@@ -222,7 +229,7 @@ pub fn llama3(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         low_freq_factor,
         high_freq_factor,
     };
-    Ok(Scaled::new(llama3, 1.0))
+    Ok(Scaled::new(Scaling::Llama3(llama3), 1.0))
 }
 
 pub fn proportional(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -231,7 +238,7 @@ pub fn proportional(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         factor: choices.take_or("factor", 1).positive()?,
         turning_pairs: (fraction * base.rotary_dim as f64 / 2.0) as usize,
     };
-    Ok(Scaled::new(proportional, 1.0))
+    Ok(Scaled::new(Scaling::Proportional(proportional), 1.0))
 }
 
 pub fn rotary_fraction<'a>(choices: &mut Choices<'a>) -> Result<(f64, Field<'a>)> {

@@ -45,7 +45,7 @@ pub static VISION: &[Family] = &[
     family("glm5_next_vision glm_ocr_vision llava_onevision1_5_vision").axial(RowsFirst).sizes(1024, 16).layers(24)
         .keys(QWEN_KEYS),
     family("inkling2_vision").axial(ColumnsFirst).interleaved().sizes(1024, 16).layers(23).reminder(FROM_ONE),
-    family("kimi_k25_vision").axial(AlternatingColumnFirst).sizes(1152, 16).layers(27),
+    family("kimi_k25_vision").axial(AlternatingColumnFirst).interleaved().sizes(1152, 16).layers(27),
     family("lfm3_vl_vision").axial(RowsFirst).sizes(1024, 16).layers(14).theta(1e6)
         .pattern(pattern(2, |place| if place.index < 2 || place.ends_period() { CONV } else { FULL })),
     family("llama4_vision_model").axial(ColumnsFirst).interleaved().head(AlwaysSplit).sizes(768, 16).layers(34)
@@ -61,6 +61,6 @@ pub static VISION: &[Family] = &[
         .keys(SAM2_KEYS),
     family("sam3_vit_model").axial(ColumnsFirst).interleaved().sizes(1024, 16)
         .reminder("global layers multiply the ids by window_size / columns"),
-    family("step3p5_vision").axial(ColumnsFirst).sizes(1536, 16).layers(47),
+    family("step3p5_vision").axial(ColumnsFirst).interleaved().sizes(1536, 16).layers(47),
     family("video_llama_3_vision").axial(RowsFirst).sizes(768, 12).layers(12),
 ];

@@ -1,11 +1,9 @@
 //! The columns of the table of families.
 
 use super::layers::{LayerType, Pattern, Rotated};
-use super::setters::setters;
 use super::when::When;
-use crate::config::convention::{Direction, RotarySlice, Tower};
-use crate::config::stated::{Axes, Rules, Width};
-use crate::{AxialLayout, MropeLayout, Pairing};
+use crate::Pairing;
+use crate::convention::{Axes, Direction, RotarySlice, Rules, Tower};
 
 pub type Keys = &'static [(&'static str, &'static str)];
 
@@ -215,70 +213,6 @@ pub const fn own_code(names: &'static str) -> Family {
 }
 
 impl Family {
-    setters! {
-        interleaved() { pairing: Pairing::Interleaved }
-        half_split() { pairing: Pairing::HalfSplit, reads_rope_interleave: false }
-        interleaved_if(key: &'static str) { interleaved_if: key }
-        pairing(pairing: Pairing) { pairing: pairing }
-        clockwise() { direction: Direction::Clockwise }
-        trailing() { slice: RotarySlice::Trailing }
-        mrope(layout: MropeLayout, section: [usize; 3]) { rules.axes: Axes::Mrope(layout), mrope_section: section }
-        axial(layout: AxialLayout) { rules.axes: Axes::Axial(layout), max_len: None }
-        head(head: Head) { head: head }
-        latent(rope_dim: usize) {
-            head: Head::Latent(rope_dim), rules.width: Width::Whole, rules.scales_softmax: true,
-            rules.unscaled_is_whole_upstream: false
-        }
-        plain_head() { head: Head::Split, rules.width: Width::Fraction, rules.scales_softmax: false }
-        plain_softmax() { rules.scales_softmax: false }
-        channels(default: Option<usize>) { channels: Channels::Counted(default) }
-        channels_from_projection() { channels: Channels::FromProjection }
-        channels_first() { rules.width: Width::Channels }
-        blocks(blocks: Blocks) { blocks: Some(blocks) }
-        cases(cases: &'static [(When, Then)]) { cases: cases }
-        except(layer_type: &'static str, change: Change) { except: Some((layer_type, change)) }
-        switch(switch: Switch) { switch: switch }
-
-        sizes(hidden_size: usize, heads: usize) { sizes: Some((hidden_size, heads)) }
-        layers(count: usize) { layer_count: count }
-        length(max_len: usize) { max_len: Some(max_len) }
-        no_length() { max_len: None }
-        long_context(key: &'static str, max_len: usize) { long_context: Some((key, max_len)) }
-        trained_length(length: usize) { trained_len: Some(length) }
-        theta(theta: f64) { theta: Some(theta) }
-        no_theta() { theta: None }
-        partial(fraction: f64) { partial: Some(fraction), rules.unscaled_is_whole_upstream: false }
-        preset(json: &'static str) { preset: json }
-
-        pattern(pattern: Pattern) { pattern: pattern }
-        rotated(rule: Rotated) { rotated: rule }
-        layer_types(types: &'static [LayerType]) { layer_types: types }
-        fills_entries() { fills_entries: true }
-        entries_stand_alone() { entries_stand_alone: true }
-        reads_entries() { reads_entries: true }
-        lists(lists: Keys) { lists: lists }
-        scales_listed_layers() { scales_listed_layers: true }
-
-        keys(keys: Keys) { keys: keys }
-        overlooked(keys: &'static [&'static str]) { overlooked: keys }
-        only_types(types: &'static [&'static str]) { rules.only_types: Some(types) }
-        computed(key: &'static str, from: &'static str, formula: fn(f64) -> f64) {
-            computed: Some(Computed { key, from, formula })
-        }
-        type_names(names: Keys) { type_names: names }
-        dynamic_starts_at_trained_len() { rules.dynamic_starts_at_trained_len: true }
-        only_tower() { is_only_tower: true }
-        reads_rope_interleave() { reads_rope_interleave: true }
-        reads_alpha() { reads_alpha: true }
-        reads_mscales() { rules.needs_mscales: true }
-        sections_must_add_up() { rules.sections_must_add_up: true }
-        generic() {
-            is_generic: true, rules.may_be_axial: true, rules.scales_softmax: true,
-            rules.unscaled_is_whole_upstream: false
-        }
-        reminder(text: &'static str) { reminder: Some(text) }
-    }
-
     pub fn tower(&self) -> Tower {
         match self.rules.axes {
             Axes::One | Axes::Mrope(_) => Tower::Text,

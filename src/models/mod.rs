@@ -1,64 +1,46 @@
-//! What each model type does that its file does not say, as transformers 5.27.1 or its own code
-//! has it.
+//! What each model does that its file does not say, as transformers 5.27.1, llama.cpp or its own
+//! code has it. This is data only: `config` reads a file with the help of its row.
 //!
 //! The tables hold only what differs from Llama. `row` explains each column, and
-//! `docs/models.md` how to add a model.
+//! `docs/models.md` how to add a model. GGUF files have names and rows of their own, in `gguf`.
 
+mod builders;
 mod containers;
 mod diffusion;
+pub mod gguf;
 mod layers;
 mod mrope;
 mod own_code;
 mod refused;
 mod row;
-mod setters;
 mod shared;
 mod text;
 mod untyped;
 mod vision;
 mod when;
 
-use candle_core::Result;
-
-use super::section::Section;
-
-pub(super) use containers::{Container, Part, TEXT_KEYS};
-pub(super) use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated};
-pub(super) use row::{Blocks, Channels, Family, Head, Switch, Then};
-pub(super) use shared::COMMON_CASES;
-pub(super) use untyped::{BUILT_IN_CODE, LLAMA};
-pub(super) use when::Subject;
+pub use containers::{Container, Part, TEXT_KEYS};
+pub use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated};
+pub use row::{Blocks, Channels, Family, Head, Switch, Then};
+pub use shared::COMMON_CASES;
+pub use untyped::{BUILT_IN_CODE, LLAMA, SIGNATURES};
+pub use when::When;
 
 #[derive(Clone, Copy)]
-pub(super) enum Known {
+pub enum Known {
     Family(&'static Family),
     Container(&'static Container),
     Refused(&'static str),
 }
 
 /// Looks up a `model_type`, and returns the table's own copy of the name too.
-pub(super) fn find(model_type: &str) -> Option<(&'static str, Known)> {
+pub fn find(model_type: &str) -> Option<(&'static str, Known)> {
     all().find(|(name, _)| *name == model_type)
-}
-
-/// The row of a file format that is told by its keys.
-pub(super) fn of_signature(section: &Section) -> Result<Option<&'static str>> {
-    let mut subject = Subject {
-        section,
-        enclosing: &[],
-        switches: Vec::new(),
-    };
-    for &(signature, name) in untyped::SIGNATURES {
-        if signature.decide(&mut subject)?.is_some() {
-            return Ok(Some(name));
-        }
-    }
-    Ok(None)
 }
 
 /// The model type that a class such as `GPTNeoXForCausalLM` is named after. In a config that has
 /// no towers, `Gemma3` stands for `gemma3_text`.
-pub(super) fn of_architecture(class: &str, has_towers: bool) -> Option<(&'static str, Known)> {
+pub fn of_architecture(class: &str, has_towers: bool) -> Option<(&'static str, Known)> {
     let end = ["For", "LMHead", "Model"]
         .iter()
         .find_map(|word| class.find(word));

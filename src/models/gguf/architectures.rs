@@ -126,11 +126,11 @@ const REFUSED: &[(&str, &str)] = &[
 ];
 
 /// The name, as a string that outlives the file, and its row.
-pub(super) fn find(name: &str) -> Option<(&'static str, &'static Architecture)> {
+pub fn find(name: &str) -> Option<(&'static str, &'static Architecture)> {
     look_up(ROTATED, name)
 }
 
-pub(super) fn why_refused(name: &str) -> Option<&'static str> {
+pub fn why_refused(name: &str) -> Option<&'static str> {
     look_up(REFUSED, name).map(|(_, why)| *why)
 }
 

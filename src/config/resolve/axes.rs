@@ -4,11 +4,11 @@ use candle_core::{Error, Result};
 use serde_json::json;
 
 use super::choices::Choices;
-use super::field::Field;
-use super::keys::{AXES_DIMS, PARTIAL};
-use super::report::Origin;
 use super::scaling;
-use super::stated::Axes;
+use crate::config::field::Field;
+use crate::config::keys::{AXES_DIMS, PARTIAL};
+use crate::config::report::Origin;
+use crate::convention::Axes;
 use crate::frequencies::{axial, geometric};
 use crate::{AxialLayout, Frequencies, MropeLayout};
 

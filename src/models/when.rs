@@ -1,0 +1,23 @@
+//! Conditions on a config, by which a row tells apart the models that share a name.
+
+/// Keys are dotted paths, and a null counts as absent.
+#[derive(Clone, Copy, Debug)]
+pub enum When {
+    Always,
+    Has(&'static str),
+    Lacks(&'static str),
+    /// The key is true. Any value but true or false is an error.
+    On(&'static str),
+    /// The key is false.
+    Off(&'static str),
+    /// The key holds this string or number.
+    Is(&'static str, &'static str),
+    /// The key holds something else.
+    IsNot(&'static str, &'static str),
+    /// The first key holds more than the second, given a default for each.
+    Exceeds([(&'static str, usize); 2]),
+    /// One of the `architectures`, here or in an enclosing config, contains this in any case.
+    Architecture(&'static str),
+    All(&'static [When]),
+    Any(&'static [When]),
+}
