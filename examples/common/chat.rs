@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use minijinja::{Environment, ErrorKind, Value};
 use serde::Deserialize;
 use serde_json::json;
 use tokenizers::Tokenizer;
@@ -12,6 +11,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::checkpoint::{Checkpoint, read_text};
 use super::settings::Settings;
+use super::template::render;
 
 /// Marks a place that no token may span. A command-line argument cannot contain it.
 const TOKEN_BREAK: char = '\0';
@@ -121,9 +121,7 @@ impl Chat {
         let mut variables = json!(self.named_tokens);
         variables["messages"] = json!([{ "role": "user", "content": content }]);
         variables["add_generation_prompt"] = json!(true);
-        let text = jinja()
-            .render_str(template, variables)
-            .context("the chat template failed")?;
+        let text = render(template, variables).context("the chat template failed")?;
 
         let mut tokens = Vec::new();
         for piece in text.split(TOKEN_BREAK) {
@@ -182,16 +180,4 @@ fn find_template(checkpoint: &Checkpoint, tokenizer_config: &Settings) -> Result
             None => None,
         },
     )
-}
-
-/// Jinja as transformers sets it up.
-fn jinja() -> Environment<'static> {
-    let mut jinja = Environment::new();
-    jinja.set_trim_blocks(true);
-    jinja.set_lstrip_blocks(true);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| {
-        Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    jinja
 }

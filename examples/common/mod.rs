@@ -17,4 +17,5 @@ pub mod progress;
 pub mod replay;
 pub mod sequence;
 pub mod settings;
+pub mod template;
 pub mod weights;

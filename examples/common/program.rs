@@ -1,7 +1,7 @@
 //! What every example does first and last: choose a device, and report how it ended.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -30,7 +30,7 @@ pub type Hint = (&'static str, &'static str);
 
 /// Ends the program, with one line on stderr if it failed.
 pub fn exit(outcome: Result<()>, hints: &[Hint]) -> ExitCode {
-    let Err(error) = outcome else {
+    let Some(error) = outcome.err().filter(|error| !is_closed_stdout(error)) else {
         return ExitCode::SUCCESS;
     };
     // Under RUST_BACKTRACE, Candle adds further lines to its messages.
@@ -43,7 +43,14 @@ pub fn exit(outcome: Result<()>, hints: &[Hint]) -> ExitCode {
     ExitCode::FAILURE
 }
 
+/// Whether the reader of stdout has left, as `head` does once it has enough. Only writes to stdout
+/// fail with a bare `io::Error`: a download's broken pipe comes with its context, and is a failure.
+fn is_closed_stdout(error: &anyhow::Error) -> bool {
+    let outermost = error.chain().next().and_then(|error| error.downcast_ref());
+    outermost.is_some_and(|error: &io::Error| error.kind() == ErrorKind::BrokenPipe)
+}
+
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic when nobody reads that.
 pub fn tell(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{line}");
 }

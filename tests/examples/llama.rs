@@ -182,15 +182,3 @@ fn bench_times_two_steps_that_agree() -> Result<()> {
     assert!(gap < 2e-4, "{stdout}");
     Ok(())
 }
-
-#[test]
-fn a_closed_stderr_changes_nothing() -> Result<()> {
-    let model = Model::tiny("llama")?;
-    for (args, status) in [(["--max-tokens", "2"], 0), (["--dtype", "bf16"], 1)] {
-        let (reader, writer) = std::io::pipe()?;
-        drop(reader);
-        let output = model.command(&args).stderr(writer).output()?;
-        assert_eq!(output.status.code(), Some(status));
-    }
-    Ok(())
-}

@@ -7,6 +7,8 @@ mod hub;
 mod llama;
 mod llama_errors;
 mod llama_gguf;
+mod pipes;
 mod qwen2_vl;
 mod smollm2;
 mod support;
+mod templates;
