@@ -1,4 +1,5 @@
-//! Whatever is done to a valid config, the result is a finite rotation or an error.
+//! Whatever is done to a valid config, the result is a finite rotation or an error, and a value
+//! that it states is used, refused or reported.
 
 use std::cell::Cell;
 use std::sync::LazyLock;
@@ -20,13 +21,21 @@ const FURTHER_KEYS: &str = "rope_type type rope_theta factor alpha beta_fast msc
     layer_rope_theta sliding_window_pattern first_k_dense_replace per_layer_config text_config \
     llm_config _class_name architectures axes_dims dim n_heads yarn rope_ratio use_mla";
 
+fn cases(fixture: &str) -> Vec<Value> {
+    let lines = std::fs::read_to_string(common::fixtures().join(fixture)).unwrap();
+    let case = |line| serde_json::from_str(line).unwrap();
+    lines.lines().map(case).collect()
+}
+
+/// These are few, but have by far the most keys to break.
+fn rotation_cases() -> Vec<Value> {
+    [cases("rotations.jsonl"), cases("own_code.jsonl")].concat()
+}
+
 static CONFIGS: LazyLock<Vec<Value>> = LazyLock::new(|| {
-    let read = |name| std::fs::read_to_string(common::fixtures().join(name)).unwrap();
-    // Rotation cases are few, but have by far the most keys to break.
-    let lines =
-        (read("rotations.jsonl") + &read("own_code.jsonl")).repeat(10) + &read("families.jsonl");
-    let config = |line| serde_json::from_str::<Value>(line).unwrap()["config"].take();
-    lines.lines().map(config).collect()
+    let often = std::iter::repeat_n(rotation_cases(), 10).flatten();
+    let all = often.chain(cases("families.jsonl"));
+    all.map(|mut case| case["config"].take()).collect()
 });
 
 #[derive(Clone, Debug)]
@@ -141,4 +150,99 @@ fn a_changed_config_is_finite_or_refused() {
         "only {} were accepted",
         accepted.get()
     );
+}
+
+/// Two values for each key that are too far apart to give one rotation.
+fn rival_values() -> Value {
+    json!({
+        "rope_theta": [7e3, 9e5], "partial_rotary_factor": [0.25, 0.5], "rotary_dim": [8, 16],
+        "rope_interleaved": [false, true], "rope_unheard_of": [3, 5]
+    })
+}
+
+/// The same for keys that belong in `rope_parameters` or `rope_scaling`.
+fn rival_parameters() -> Value {
+    json!({
+        "factor": [3, 5], "alpha": [3, 5], "attention_factor": [3, 5], "short_mscale": [3, 5],
+        "mscale": [3, 5], "mscale_all_dim": [3, 5], "beta_fast": [2, 900], "beta_slow": [0.01, 9],
+        "low_freq_factor": [0.01, 1.5], "high_freq_factor": [2, 900], "factr": [3, 5],
+        "original_max_position_embeddings": [40, 9000]
+    })
+}
+
+/// The objects of a config that belong to a tower, or to its parameters.
+fn objects_of(tower: Tower, config: &Value) -> Vec<String> {
+    let is_there = |pointer: &&str| config.pointer(pointer).is_some();
+    let places: &[&str] = match tower {
+        Tower::Vision => &["/vision_config"],
+        _ => &["/text_config", ""],
+    };
+    let Some(own) = places.iter().copied().find(is_there) else {
+        return Vec::new();
+    };
+    let mut pointers = vec![own.to_owned()];
+    for key in ["rope_parameters", "rope_scaling"] {
+        let pointer = format!("{own}/{key}");
+        if let Some(parameters) = config.pointer(&pointer) {
+            object_pointers(parameters, pointer, &mut pointers);
+        }
+    }
+    pointers
+}
+
+/// All that a config's rotation shows of itself, or `None` if `key` is refused or has a note.
+fn silent_rotation(tower: Tower, config: &Value, key: &str) -> Option<impl PartialEq + use<>> {
+    let config = ConfigReader::new().tower(tower).read_value(config).ok()?;
+    let mut noted = config.notes().iter().flat_map(|note| note.key().split('.'));
+    if noted.any(|part| part == key) {
+        return None;
+    }
+    let describe = |part: &RopeConfig| {
+        (
+            [1, 5000, 1 << 20].map(|seq_len| part.frequencies(seq_len).unwrap()),
+            (part.rotary_channels().unwrap(), part.pairing().unwrap()),
+            (part.softmax_scale_factor().unwrap(), part.rotated_layers()),
+        )
+    };
+    // DeepSeek V4 has this type even where no layer is of it.
+    let parts = config
+        .split()
+        .into_iter()
+        .chain(config.for_layer_type("main"));
+    Some(parts.map(|part| describe(&part)).collect::<Vec<_>>())
+}
+
+#[test]
+fn two_values_of_a_key_never_give_one_rotation_in_silence() {
+    let (mut used, mut dropped) = (0, Vec::new());
+    for case in rotation_cases() {
+        let tower = match case["tower"].as_str() {
+            Some("vision") => Tower::Vision,
+            _ => Tower::Text,
+        };
+        for pointer in objects_of(tower, &case["config"]) {
+            let parameters = pointer.contains("/rope_").then(rival_parameters);
+            let tables = [Some(rival_values()), parameters];
+            let rivals = tables.iter().flatten().filter_map(Value::as_object);
+            for (key, values) in rivals.flatten() {
+                let rotation = |value: &Value| {
+                    let mut config = case["config"].clone();
+                    config.pointer_mut(&pointer).unwrap()[key] = value.clone();
+                    silent_rotation(tower, &config, key)
+                };
+                match rotation(&values[0]).and_then(|a| Some(a == rotation(&values[1])?)) {
+                    Some(true) => dropped.push(format!("{}: {pointer}/{key}", case["name"])),
+                    Some(false) => used += 1,
+                    None => {}
+                }
+            }
+        }
+    }
+    // This model's factor is 1, and mscale multiplies the logarithm of that.
+    assert_eq!(
+        dropped,
+        [r#""untyped-minicpm3": /rope_scaling/mscale_all_dim"#]
+    );
+    // A reader that had a note for every key would prove nothing.
+    assert!(used > 400, "only {used} values were used");
 }
