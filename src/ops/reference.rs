@@ -1,8 +1,17 @@
 //! The definition of the op, in plain f64 tensor ops: the oracle of every back end.
 
 use candle_core::{D, DType, Result, Tensor};
+use half::{bf16, f16};
 
-use super::{Channels, Norm, Turn, Window};
+use super::{Channels, Norm, Turn, Window, table_dtype};
+
+/// `x` in f64. Candle's own cast from F8E4M3 to f64 calls itself without end.
+pub(super) fn widened(x: &Tensor) -> Result<Tensor> {
+    match x.dtype() {
+        DType::F8E4M3 => x.to_dtype(DType::F32)?.to_dtype(DType::F64),
+        _ => x.to_dtype(DType::F64),
+    }
+}
 
 /// Norms each head of `x`.
 pub(super) fn norm(norm: &Norm, x: &Tensor) -> Result<Tensor> {
@@ -14,12 +23,7 @@ pub(super) fn norm(norm: &Norm, x: &Tensor) -> Result<Tensor> {
 
 /// `cache` after each token of `x`, which is `[batch, heads, tokens, head_dim]`, has gone to its slot.
 pub(super) fn fill_pages(cache: &Tensor, slots: &[i64], x: &Tensor) -> Result<Tensor> {
-    let rows = |x: &Tensor| {
-        x.to_dtype(DType::F64)?
-            .flatten_to(1)?
-            .flatten_from(1)?
-            .to_vec2::<f64>()
-    };
+    let rows = |x: &Tensor| widened(x)?.flatten_to(1)?.flatten_from(1)?.to_vec2::<f64>();
     let mut places = rows(cache)?;
     for (token, &slot) in std::iter::zip(rows(&x.transpose(1, 2)?)?, slots) {
         if let Some(place) = usize::try_from(slot)
@@ -66,4 +70,29 @@ pub(super) fn rotate(turn: &Turn, table: &Tensor, x: &Tensor) -> Result<Tensor> 
         &[0..batch, 0..heads, 0..tokens, start..start + 2 * pairs],
         &turned,
     )
+}
+
+/// What a destination of `dtype` holds for `value`, a result of an operand of the dtype `source`.
+///
+/// Only F8E4M3 has a `scale`. Nothing here uses Candle's casts, which round an f64 twice.
+pub(super) fn stored(value: f64, source: DType, dtype: DType, scale: Option<f32>) -> f64 {
+    // The bits after the point, the smallest normal value and the largest value.
+    let (digits, smallest_normal, largest): (_, f64, f64) = match dtype {
+        DType::F64 => return value,
+        DType::F32 => (23, f32::MIN_POSITIVE.into(), f32::MAX.into()),
+        DType::BF16 => (7, bf16::MIN_POSITIVE.into(), bf16::MAX.into()),
+        DType::F16 => (10, f16::MIN_POSITIVE.into(), f16::MAX.into()),
+        DType::F8E4M3 => (3, 1.0 / 64.0, 448.0),
+        _ => panic!("a destination cannot be {dtype:?}"),
+    };
+    // The division is a part of the arithmetic, so it has that type's precision.
+    let value = scale.map_or(value, |scale| {
+        stored(value / f64::from(scale), source, table_dtype(source), None).clamp(-largest, largest)
+    });
+    let power_of_two = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
+    let step = power_of_two.clamp(smallest_normal, f64::MAX) / f64::from(1 << digits);
+    match (value / step).round_ties_even() * step {
+        rounded if rounded.abs() > largest => f64::INFINITY.copysign(value),
+        rounded => rounded,
+    }
 }

@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
+#[cfg(target_feature = "simd128")]
+use std::arch::wasm32::*;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
@@ -144,5 +146,28 @@ impl Vector for Neon {
         swap: vextq_f64::<1>(x, x),
         |a, b| zip: [vzip1q_f64(a, b), vzip2q_f64(a, b)],
         unzip: [vuzp1q_f64(a, b), vuzp2q_f64(a, b)],
+    );
+}
+
+#[cfg(target_feature = "simd128")]
+#[derive(Clone, Copy)]
+pub(super) struct Simd128(v128);
+
+#[cfg(target_feature = "simd128")]
+#[allow(unused_unsafe, reason = "most of these intrinsics are safe functions")]
+impl Vector for Simd128 {
+    arithmetic!(
+        f64x2_splat,
+        f64x2_add,
+        f64x2_mul,
+        |a, b, addend| f64x2_add(f64x2_mul(a, b), addend),
+        |a, b, subtrahend| f64x2_sub(f64x2_mul(a, b), subtrahend)
+    );
+    moves!(
+        2, v128_load, v128_store,
+        sum: |x| f64x2_extract_lane::<0>(x) + f64x2_extract_lane::<1>(x),
+        swap: u64x2_shuffle::<1, 0>(x, x),
+        |a, b| zip: [u64x2_shuffle::<0, 2>(a, b), u64x2_shuffle::<1, 3>(a, b)],
+        unzip: [u64x2_shuffle::<0, 2>(a, b), u64x2_shuffle::<1, 3>(a, b)],
     );
 }

@@ -4,21 +4,11 @@ use std::sync::OnceLock;
 
 use candle_core::Result;
 
-use super::vector::{Scalar, Vector};
+use super::vector::{Kernel, Scalar, Vector};
 use crate::ops::error::refuse;
 
 /// Names a lower level than the best, to measure or to rule out an instruction set.
 const OVERRIDE: &str = "CANDLE_ROPE_SIMD";
-
-/// Work that can be compiled for any vector type.
-pub(super) trait Kernel {
-    /// Must be `#[inline(always)]`, to take on the target features of its caller.
-    ///
-    /// # Safety
-    ///
-    /// The CPU must support `V`, and the implementor's own contract must hold.
-    unsafe fn run<V: Vector<Float = f32>>(self);
-}
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +23,8 @@ enum InstructionSet {
     Avx512,
     #[cfg(target_arch = "aarch64")]
     Neon,
+    #[cfg(target_feature = "simd128")]
+    Simd128,
 }
 
 impl Level {
@@ -53,6 +45,9 @@ impl Level {
         if std::arch::is_aarch64_feature_detected!("neon") {
             levels.push(("neon", Self(InstructionSet::Neon)));
         }
+        // WebAssembly cannot ask: a module has these instructions if it was built with them.
+        #[cfg(target_feature = "simd128")]
+        levels.push(("simd128", Self(InstructionSet::Simd128)));
         levels.push(("scalar", Self(InstructionSet::Scalar)));
         levels
     }
@@ -95,6 +90,8 @@ impl Level {
                 InstructionSet::Avx512 => super::x86::run_avx512(kernel),
                 #[cfg(target_arch = "aarch64")]
                 InstructionSet::Neon => run_apart::<super::neon::Neon>(kernel),
+                #[cfg(target_feature = "simd128")]
+                InstructionSet::Simd128 => run_apart::<super::wasm::Simd128>(kernel),
             }
         }
     }

@@ -1,6 +1,11 @@
 //! The CPU back end: one algorithm over a small vector type, compiled for each instruction set.
 
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod convert;
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 mod doubles;
 mod level;
 mod memory;
@@ -9,13 +14,17 @@ mod neon;
 mod norm;
 mod rest;
 mod rotate;
+mod rounding;
 mod scatter;
 mod slots;
 mod step;
 mod threads;
 mod tile;
 mod trigonometry;
+mod turn;
 mod vector;
+#[cfg(target_feature = "simd128")]
+mod wasm;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 

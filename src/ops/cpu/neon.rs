@@ -3,44 +3,32 @@
 use std::arch::aarch64::*;
 use std::mem::transmute;
 
-use candle_core::DType;
-
 use super::vector::{Element, Scalar, Vector, arithmetic};
+use crate::ops::plan::Format;
 
 #[derive(Clone, Copy)]
 pub(super) struct Neon(float32x4_t);
 
 impl Neon {
-    // The f16 casts are transmutes because `vreinterpret_f16_u16` asks for the fp16 feature, which
-    // the conversions themselves do not need.
-
     #[inline(always)]
-    unsafe fn widen<T: Element>(bits: uint16x4_t) -> Self {
-        // SAFETY: the contract of `Vector`; both sides of the transmute are four 16-bit lanes.
-        Self(unsafe {
-            match T::DTYPE {
-                DType::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(bits)),
-                _ => vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(bits)),
-            }
-        })
+    unsafe fn from_bf16(bits: uint16x4_t) -> Self {
+        // SAFETY: the contract of `Vector`.
+        Self(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(bits)) })
     }
 
     #[inline(always)]
-    unsafe fn narrow<T: Element>(self) -> uint16x4_t {
-        // SAFETY: the contract of `Vector`; both sides of the transmute are four 16-bit lanes.
+    unsafe fn to_bf16(self) -> uint16x4_t {
+        // SAFETY: the contract of `Vector`.
         unsafe {
-            match T::DTYPE {
-                DType::BF16 => {
-                    let bits = vreinterpretq_u32_f32(self.0);
-                    let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
-                    vaddhn_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7fff))
-                }
-                _ => transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(self.0)),
-            }
+            let bits = vreinterpretq_u32_f32(self.0);
+            let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
+            vaddhn_u32(vaddq_u32(bits, odd), vdupq_n_u32(0x7fff))
         }
     }
 }
 
+// The f16 casts are transmutes because `vreinterpret_f16_u16` asks for the fp16 feature, which the
+// conversions themselves do not need.
 impl Vector for Neon {
     type Float = f32;
     type Narrower = Scalar<f32>;
@@ -65,9 +53,14 @@ impl Vector for Neon {
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
         // SAFETY: the trait's contract; each arm reads 4 elements.
         unsafe {
-            match T::DTYPE {
-                DType::F32 => Self(vld1q_f32(from.cast())),
-                _ => Self::widen::<T>(vld1_u16(from.cast())),
+            match T::FORMAT {
+                Format::F32 => Self(vld1q_f32(from.cast())),
+                Format::BF16 => Self::from_bf16(vld1_u16(from.cast())),
+                Format::F16 => {
+                    let bits = vld1_u16(from.cast());
+                    Self(vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(bits)))
+                }
+                Format::F64 => unreachable!("f64 has vectors of its own"),
             }
         }
     }
@@ -76,9 +69,14 @@ impl Vector for Neon {
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
         // SAFETY: the trait's contract; each arm writes 4 elements.
         unsafe {
-            match T::DTYPE {
-                DType::F32 => vst1q_f32(to.cast(), self.0),
-                _ => vst1_u16(to.cast(), self.narrow::<T>()),
+            match T::FORMAT {
+                Format::F32 => vst1q_f32(to.cast(), self.0),
+                Format::BF16 => vst1_u16(to.cast(), self.to_bf16()),
+                Format::F16 => {
+                    let bits = transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(self.0));
+                    vst1_u16(to.cast(), bits)
+                }
+                Format::F64 => unreachable!("f64 has vectors of its own"),
             }
         }
     }
@@ -88,14 +86,14 @@ impl Vector for Neon {
         // SAFETY: the trait's contract; this reads 8 bf16.
         unsafe {
             let uint16x4x2_t(a, b) = vld2_u16(from.cast());
-            [Self::widen::<T>(a), Self::widen::<T>(b)]
+            [Self::from_bf16(a), Self::from_bf16(b)]
         }
     }
 
     #[inline(always)]
     unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
         // SAFETY: the trait's contract; this writes 8 bf16.
-        unsafe { vst2_u16(to.cast(), uint16x4x2_t(a.narrow::<T>(), b.narrow::<T>())) }
+        unsafe { vst2_u16(to.cast(), uint16x4x2_t(a.to_bf16(), b.to_bf16())) }
     }
 
     #[inline(always)]

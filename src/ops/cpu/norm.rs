@@ -1,10 +1,7 @@
 //! The parts of an RMS norm: its weights, and the factor of each head.
 
-use candle_core::DType;
-
-use super::level::Kernel;
-use super::vector::{Element, Float, Vector};
-use crate::ops::plan::NormPlan;
+use super::vector::{Element, Float, Kernel, Vector, widen};
+use crate::ops::plan::{Format, NormPlan};
 
 /// Every level keeps two sets of this many partial sums, so that all give the same bits.
 const PARTIAL_SUMS: usize = 16;
@@ -25,7 +22,7 @@ impl<T: Element> Kernel for WidenWeights<'_, T> {
         let Self {
             norm, head_dim, to, ..
         } = self;
-        let (lanes, stride) = (T::Lanes::<V>::LANES, norm.weight_stride);
+        let stride = norm.weight_stride;
         // SAFETY: the type's contract.
         unsafe {
             if norm.weight_is_f32 {
@@ -35,13 +32,7 @@ impl<T: Element> Kernel for WidenWeights<'_, T> {
                 }
             } else {
                 let from = self.storage.cast::<T>().add(norm.weight_offset);
-                let vectors = if stride == 1 { head_dim / lanes } else { 0 };
-                for i in 0..vectors {
-                    T::Lanes::<V>::load(from.add(i * lanes)).store(to.add(i * lanes));
-                }
-                for c in vectors * lanes..head_dim {
-                    to.add(c).write(from.add(c * stride).read().widen());
-                }
+                widen::<T, T::Lanes<V>>(from, stride, to, head_dim);
             }
             // Adding -0 changes nothing, not even a zero's sign.
             let offset = T::Float::from(if norm.adds_one { 1.0 } else { -0.0 });
@@ -68,9 +59,9 @@ pub(super) unsafe fn sum_of_squares<T: Element, V: Vector<Float = T::Float>>(
         while channel + 2 * PARTIAL_SUMS <= head_dim {
             let first = head.add(channel);
             for (i, sums) in sums[..vectors].iter_mut().enumerate() {
-                let [a, b] = match T::DTYPE {
-                    DType::BF16 => V::load_packed(first.add(2 * i * V::LANES)),
-                    _ => [
+                let [a, b] = match T::FORMAT {
+                    Format::BF16 => V::load_packed(first.add(2 * i * V::LANES)),
+                    Format::F32 | Format::F16 | Format::F64 => [
                         V::load(first.add(i * V::LANES)),
                         V::load(first.add(i * V::LANES + PARTIAL_SUMS)),
                     ],

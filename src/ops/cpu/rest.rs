@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use super::level::Kernel;
 use super::memory::{CACHE_LINE, prefetch};
 use super::tile::Tile;
-use super::vector::{Element, Scalar, Vector};
+use super::vector::{Element, Kernel, Scalar, Vector};
 
 type Line = [u8; CACHE_LINE];
 

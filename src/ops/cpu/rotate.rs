@@ -6,15 +6,16 @@ use std::ops::Range;
 use candle_core::Result;
 use half::{bf16, f16};
 
+use super::convert::Conversion;
 use super::level::Level;
 use super::memory::{Addresses, addresses};
 use super::norm::WidenWeights;
 use super::scatter::{Spacing, transfer};
 use super::slots::Slots;
 use super::threads::for_ranges;
-use super::tile::{Heads, MAX_HEADS, Tile};
+use super::tile::{Extent, Heads, MAX_HEADS, Tile};
 use super::vector::{Element, Float};
-use crate::ops::plan::{Format, OperandPlan, Plan, Strides, buffer};
+use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides, buffer};
 use crate::ops::storage::Buffers;
 
 const MAX_BAND_TOKENS: usize = 8;
@@ -110,19 +111,15 @@ impl Walk<'_> {
     }
 
     unsafe fn with_weights<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
-        let OperandPlan { src, dst, .. } = self.operand;
-        let head_dim = self.operand.channels.head_dim;
-        let is_packed = self
-            .operand
-            .pages
-            .is_some_and(|pages| pages.run != head_dim);
-        let (gathers, scatters) = (src.channel != 1, dst.channel != 1 || is_packed);
         // SAFETY: the type's contract.
         unsafe {
-            if gathers || scatters {
-                return self.staged::<T>(bands, weights, [gathers, scatters]);
+            if self.operand.dst_format != Stored::Float(T::FORMAT) {
+                return self.converted::<T>(bands, weights);
             }
-            self.for_tiles::<T>(bands, self.heads_per_tile(), weights, |tile| {
+            if self.gathers() || self.scatters() {
+                return self.staged::<T>(bands, weights);
+            }
+            self.for_tiles::<T, T>(bands, self.heads_per_tile(), weights, |tile| {
                 tile.run(self.level)
             })
         }
@@ -130,44 +127,24 @@ impl Walk<'_> {
 
     /// Tiles need adjacent channels. Any others are gathered and scattered through scratch memory.
     #[inline(never)]
-    unsafe fn staged<T: Element>(
-        &self,
-        bands: Range<usize>,
-        weights: *const T::Float,
-        [gathers, scatters]: [bool; 2],
-    ) {
-        let OperandPlan { src, dst, .. } = self.operand;
-        let head_dim = self.operand.channels.head_dim;
-        let pages = self.operand.pages.as_ref();
-        let (run, run_stride) = pages.map_or((head_dim, 0), |pages| (pages.run, pages.run_stride));
-        let adjacent = Spacing {
-            channel: 1,
-            run: head_dim,
-            run_stride: 0,
-        };
-        let spacing = Spacing {
-            channel: dst.channel,
-            run,
-            run_stride,
-        };
-        let tokens = band_tokens::<T>().min(self.plan.tokens);
-        let heads = (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / MAX_BAND_TOKENS);
-        with_scratch::<T, STACK_TILE>(heads * tokens * head_dim, |first| {
-            let scratch = Heads {
-                first,
-                head: head_dim,
-                token: heads * head_dim,
-            };
+    unsafe fn staged<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
+        let (gathers, scatters) = (self.gathers(), self.scatters());
+        let (step, spacing) = (self.operand.src.channel, self.dst_spacing());
+        let room = self.scratch_extent::<T>();
+        with_scratch::<T, STACK_TILE>(room.elements(), |first| {
+            let scratch = room.packed_at(first);
             // SAFETY: the type's contract. The scratch memory holds a tile, and all of it is
             // written before it is read: by the gather, or else by a tile that is not in place.
             unsafe {
-                self.for_tiles::<T>(bands, heads, weights, |tile| {
-                    if tile.channels.pairs == 0 && weights.is_null() {
-                        return transfer(tile, (tile.src, src.channel), (tile.dst, spacing));
+                self.for_tiles::<T, T>(bands, room.heads, weights, |tile| {
+                    let extent = tile.extent();
+                    if tile.is_copy() {
+                        return transfer(extent, (tile.src, step), (tile.dst, spacing));
                     }
                     let mut staged = *tile;
                     if gathers {
-                        transfer(tile, (tile.src, src.channel), (scratch, adjacent));
+                        let adjacent = Spacing::adjacent(room.head_dim);
+                        transfer(extent, (tile.src, step), (scratch, adjacent));
                         staged.src = scratch;
                     }
                     if scatters {
@@ -175,11 +152,71 @@ impl Walk<'_> {
                     }
                     staged.run(self.level);
                     if scatters {
-                        transfer(tile, (scratch, 1), (tile.dst, spacing));
+                        transfer(extent, (scratch, 1), (tile.dst, spacing));
                     }
                 })
             }
         })
+    }
+
+    #[inline(never)]
+    unsafe fn converted<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
+        let room = self.scratch_extent::<T>();
+        let run = |scatter| {
+            with_scratch::<T::Float, STACK_TILE>(room.elements(), |floats| {
+                let conversion = Conversion {
+                    level: self.level,
+                    stored: self.operand.dst_format,
+                    src_step: self.operand.src.channel,
+                    floats: room.packed_at(floats),
+                    scatter,
+                };
+                // SAFETY: the type's contract. Tensors of two dtypes share no memory, and each
+                // scratch memory holds a tile.
+                unsafe {
+                    self.for_tiles::<T, u8>(bands, room.heads, weights, |tile| conversion.run(tile))
+                }
+            })
+        };
+        match self.scatters() {
+            true => with_scratch::<f64, STACK_TILE>(room.elements(), |rounded| {
+                run(Some((self.dst_spacing(), rounded)))
+            }),
+            false => run(None),
+        }
+    }
+
+    fn gathers(&self) -> bool {
+        self.operand.src.channel != 1
+    }
+
+    fn scatters(&self) -> bool {
+        let Spacing { channel, run, .. } = self.dst_spacing();
+        channel != 1 || run != self.operand.channels.head_dim
+    }
+
+    fn dst_spacing(&self) -> Spacing {
+        let operand = self.operand;
+        let (run, run_stride) = match &operand.pages {
+            Some(pages) => (pages.run, pages.run_stride),
+            None => (operand.channels.head_dim, 0),
+        };
+        Spacing {
+            channel: operand.dst.channel,
+            run,
+            run_stride,
+        }
+    }
+
+    /// The largest tile that goes through scratch memory.
+    fn scratch_extent<T>(&self) -> Extent {
+        let head_dim = self.operand.channels.head_dim;
+        let tokens = band_tokens::<T>().min(self.plan.tokens);
+        Extent {
+            heads: (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / MAX_BAND_TOKENS),
+            tokens,
+            head_dim,
+        }
     }
 
     /// Whether a token's heads lie far apart, in runs too many for the CPU's own prefetcher.
@@ -198,22 +235,17 @@ impl Walk<'_> {
 
     /// The tile at the first head of the first token, as yet of no size.
     #[inline(always)]
-    fn first_tile<T: Element>(&self, weights: *const T::Float) -> Tile<T> {
+    fn first_tile<T: Element, D>(&self, dst: &Strides, weights: *const T::Float) -> Tile<T, D> {
         let (plan, operand, addresses) = (self.plan, self.operand, self.addresses);
-        let heads = |buffer: usize, strides: &Strides| Heads {
-            first: addresses.of::<T>(buffer).wrapping_add(strides.offset),
-            head: strides.head,
-            token: strides.token,
-        };
-        let table = addresses.of::<T::Float>(buffer::TABLE).cast_const();
+        let table = |buffer| addresses.of::<T::Float>(buffer).cast_const();
         Tile {
             heads: 0,
             tokens: 0,
             channels: operand.channels,
-            src: heads(buffer::SRC[self.index], &operand.src),
-            dst: heads(buffer::DST[self.index], &operand.dst),
-            cos: table.wrapping_add(plan.cos_offset),
-            sin: table.wrapping_add(plan.sin_offset),
+            src: Heads::new(addresses.of(buffer::SRC[self.index]), &operand.src),
+            dst: Heads::new(addresses.of(buffer::DST[self.index]), dst),
+            cos: table(buffer::TABLE).wrapping_add(plan.cos_offset),
+            sin: table(buffer::SIN).wrapping_add(plan.sin_offset),
             row_stride: plan.table_token_stride,
             scales: plan.scales.map(Float::nearest),
             weights,
@@ -222,20 +254,25 @@ impl Walk<'_> {
         }
     }
 
+    /// `D` is `T`, or else `u8` to address a destination of any dtype in bytes.
     #[inline(always)]
-    unsafe fn for_tiles<T: Element>(
+    unsafe fn for_tiles<T: Element, D: Copy>(
         &self,
         bands: Range<usize>,
         heads_per_tile: usize,
         weights: *const T::Float,
-        visit: impl Fn(&Tile<T>),
+        visit: impl Fn(&Tile<T, D>),
     ) {
         let (plan, operand) = (self.plan, self.operand);
         let slots = operand.pages.as_ref().map(|pages| {
             // SAFETY: the type's contract.
             unsafe { Slots::new(pages, self.addresses.of(buffer::SLOTS[self.index])) }
         });
-        let mut tile = self.first_tile::<T>(weights);
+        let dst_strides = match size_of::<D>() {
+            1 => in_bytes(operand.dst, operand.dst_format),
+            _ => operand.dst,
+        };
+        let mut tile = self.first_tile::<T, D>(&dst_strides, weights);
         let Tile {
             src, dst, cos, sin, ..
         } = tile;
@@ -256,7 +293,7 @@ impl Walk<'_> {
                 let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
                 (tile.cos, tile.sin) = (cos.wrapping_add(row), sin.wrapping_add(row));
                 tile.src.first = src.at(token, 0).wrapping_add(batch * operand.src.batch);
-                tile.dst.first = dst.at(place, 0).wrapping_add(block * operand.dst.batch);
+                tile.dst.first = dst.at(place, 0).wrapping_add(block * dst_strides.batch);
                 tile.tokens = tokens;
                 let mut heads_left = operand.heads;
                 while heads_left > 0 {
@@ -269,6 +306,22 @@ impl Walk<'_> {
                 token += tokens;
             }
         }
+    }
+}
+
+fn in_bytes(strides: Strides, stored: Stored) -> Strides {
+    let size = match stored {
+        Stored::F8E4M3 { .. } => 1,
+        Stored::Float(Format::BF16 | Format::F16) => 2,
+        Stored::Float(Format::F32) => 4,
+        Stored::Float(Format::F64) => 8,
+    };
+    Strides {
+        offset: strides.offset * size,
+        batch: strides.batch * size,
+        head: strides.head * size,
+        token: strides.token * size,
+        channel: strides.channel * size,
     }
 }
 

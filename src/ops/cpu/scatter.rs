@@ -1,7 +1,6 @@
 //! Moves a tile between layouts whose channels are not adjacent, and scratch memory where they are.
 
-use super::tile::{Heads, Tile};
-use super::vector::Element;
+use super::tile::{Extent, Heads};
 
 /// How far apart the channels of a head are.
 #[derive(Clone, Copy)]
@@ -12,21 +11,31 @@ pub(super) struct Spacing {
     pub run_stride: usize,
 }
 
+impl Spacing {
+    pub fn adjacent(head_dim: usize) -> Self {
+        Self {
+            channel: 1,
+            run: head_dim,
+            run_stride: 0,
+        }
+    }
+}
+
 /// What vLLM packs into a run of its key cache.
 type Pack = [u8; 16];
 
-/// Copies the tile's heads from `from`, whose channels are `step` apart.
+/// Copies a tile's heads from `from`, whose channels are `step` apart.
 ///
 /// # Safety
 ///
 /// Both must be valid for the tile's tokens, heads and `head_dim`, and be equal or disjoint.
-pub(super) unsafe fn transfer<T: Element>(
-    tile: &Tile<T>,
+pub(super) unsafe fn transfer<T: Copy>(
+    tile: Extent,
     (from, step): (Heads<T>, usize),
     (to, spacing): (Heads<T>, Spacing),
 ) {
     let Spacing { channel, run, .. } = spacing;
-    let runs = tile.channels.head_dim / run;
+    let runs = tile.head_dim / run;
     let moves_packs = (step, channel, run * size_of::<T>()) == (1, 1, size_of::<Pack>());
     for head in 0..tile.heads {
         for token in 0..tile.tokens {

@@ -5,9 +5,8 @@
 
 use std::marker::PhantomData;
 
-use candle_core::DType;
-
 use super::vector::{Element, Vector};
+use crate::ops::plan::Format;
 
 /// The scaled cosines and sines of `N * V::LANES` pairs, where `N` is 1 or 2.
 #[derive(Clone, Copy)]
@@ -36,11 +35,11 @@ enum Form {
 impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>
     Step<T, V, N, INTERLEAVED>
 {
-    const FORM: Form = match (INTERLEAVED, T::DTYPE, N) {
-        (false, DType::BF16, 2) => Form::PackedHalves,
-        (false, ..) => Form::Halves,
-        (true, DType::BF16, _) => Form::PackedNeighbours,
-        (true, ..) => Form::Neighbours,
+    const FORM: Form = match (INTERLEAVED, T::FORMAT, N) {
+        (false, Format::BF16, 2) => Form::PackedHalves,
+        (false, Format::BF16 | Format::F16 | Format::F32 | Format::F64, _) => Form::Halves,
+        (true, Format::BF16, _) => Form::PackedNeighbours,
+        (true, Format::F16 | Format::F32 | Format::F64, _) => Form::Neighbours,
     };
 
     /// # Safety

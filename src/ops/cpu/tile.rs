@@ -1,15 +1,10 @@
-//! Norms and turns a few heads of a few tokens, with each token's angles held in registers.
+//! A few heads of a few tokens, which is what every kernel works on.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::level::{Kernel, Level};
-use super::memory::{CACHE_LINE, prefetch};
-use super::norm::{factor, sum_of_squares};
-use super::rest::{CopyRest, norm_rest};
-use super::step::Step;
-use super::vector::{Element, Float, Scalar, Vector};
+use super::vector::Element;
 use crate::ops::Channels;
+use crate::ops::plan::Strides;
 
 /// The most heads that a tile has, over all of its tokens.
 pub(super) const MAX_HEADS: usize = 256;
@@ -24,9 +19,61 @@ pub(super) struct Heads<T> {
 
 impl<T> Heads<T> {
     #[inline(always)]
+    pub fn new(storage: *mut T, strides: &Strides) -> Self {
+        Self {
+            first: storage.wrapping_add(strides.offset),
+            head: strides.head,
+            token: strides.token,
+        }
+    }
+
+    #[inline(always)]
     pub fn at(&self, token: usize, head: usize) -> *mut T {
         self.first
             .wrapping_add(token * self.token + head * self.head)
+    }
+
+    /// The same memory as another type, whose size must divide the strides in bytes.
+    #[inline(always)]
+    pub fn cast<U>(&self) -> Heads<U> {
+        Heads {
+            first: self.first.cast(),
+            head: self.head * size_of::<T>() / size_of::<U>(),
+            token: self.token * size_of::<T>() / size_of::<U>(),
+        }
+    }
+
+    /// The same strides in other memory.
+    #[inline(always)]
+    pub fn moved_to<U>(&self, first: *mut U) -> Heads<U> {
+        Heads {
+            first,
+            head: self.head,
+            token: self.token,
+        }
+    }
+}
+
+/// The size of a tile.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    pub heads: usize,
+    pub tokens: usize,
+    pub head_dim: usize,
+}
+
+impl Extent {
+    pub fn elements(&self) -> usize {
+        self.tokens * self.heads * self.head_dim
+    }
+
+    /// Lays a tile of this size out with no gaps.
+    pub fn packed_at<T>(&self, first: *mut T) -> Heads<T> {
+        Heads {
+            first,
+            head: self.head_dim,
+            token: self.heads * self.head_dim,
+        }
     }
 }
 
@@ -35,12 +82,12 @@ impl<T> Heads<T> {
 /// To run it, the pointers must be valid for `heads`, `tokens` and `channels`, and the tile have at
 /// most [`MAX_HEADS`]. `src` and `dst` are equal or disjoint.
 #[derive(Clone, Copy)]
-pub(super) struct Tile<T: Element> {
+pub(super) struct Tile<T: Element, D = T> {
     pub heads: usize,
     pub tokens: usize,
     pub channels: Channels,
     pub src: Heads<T>,
-    pub dst: Heads<T>,
+    pub dst: Heads<D>,
     /// The first token's row of the table.
     pub cos: *const T::Float,
     pub sin: *const T::Float,
@@ -53,31 +100,38 @@ pub(super) struct Tile<T: Element> {
     pub prefetches: bool,
 }
 
-impl<T: Element> Tile<T> {
-    /// # Safety
-    ///
-    /// The type's contract.
-    #[inline]
-    pub unsafe fn run(&self, level: Level) {
-        let has_norm = !self.weights.is_null();
-        let Channels {
-            head_dim,
-            pairs,
-            block_pairs,
-            ..
-        } = self.channels;
-        // SAFETY: the caller's contract.
-        unsafe {
-            match (block_pairs == 1, has_norm) {
-                (_, false) if pairs == 0 => {}
-                (false, false) => level.run(Variant::<T, false, false>(self)),
-                (false, true) => level.run(Variant::<T, false, true>(self)),
-                (true, false) => level.run(Variant::<T, true, false>(self)),
-                (true, true) => level.run(Variant::<T, true, true>(self)),
-            }
-            if !has_norm && 2 * pairs < head_dim && self.src.first != self.dst.first {
-                level.run(CopyRest(self));
-            }
+impl<T: Element, D> Tile<T, D> {
+    #[inline(always)]
+    pub fn extent(&self) -> Extent {
+        Extent {
+            heads: self.heads,
+            tokens: self.tokens,
+            head_dim: self.channels.head_dim,
+        }
+    }
+
+    /// Whether it neither turns nor norms.
+    #[inline(always)]
+    pub fn is_copy(&self) -> bool {
+        self.channels.pairs == 0 && self.weights.is_null()
+    }
+
+    /// The same work on other memory.
+    #[inline(always)]
+    pub fn between<U: Element<Float = T::Float>>(&self, src: Heads<U>, dst: Heads<U>) -> Tile<U> {
+        Tile {
+            heads: self.heads,
+            tokens: self.tokens,
+            channels: self.channels,
+            src,
+            dst,
+            cos: self.cos,
+            sin: self.sin,
+            row_stride: self.row_stride,
+            scales: self.scales,
+            weights: self.weights,
+            eps: self.eps,
+            prefetches: self.prefetches,
         }
     }
 
@@ -92,160 +146,5 @@ impl<T: Element> Tile<T> {
         } = self.channels;
         let runs = [0..start, start + 2 * pairs..head_dim];
         runs.into_iter().filter(|run| !run.is_empty())
-    }
-}
-
-/// A tile with its pairing and its norm known to the compiler. All methods have its contract, and
-/// need the CPU to support the vector.
-struct Variant<'a, T: Element, const INTERLEAVED: bool, const NORM: bool>(&'a Tile<T>);
-
-/// The pairs `next..end` that are left of the block that begins at pair `first`.
-struct Block {
-    first: usize,
-    next: usize,
-    end: usize,
-}
-
-impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
-    for Variant<'_, T, INTERLEAVED, NORM>
-{
-    #[inline(always)]
-    unsafe fn run<V: Vector<Float = f32>>(self) {
-        let mut factors = [MaybeUninit::<T::Float>::uninit(); MAX_HEADS];
-        let factors = factors.as_mut_ptr().cast::<T::Float>();
-        // SAFETY: the tile's contract.
-        unsafe {
-            if NORM {
-                self.find_factors::<T::Lanes<V>>(factors);
-            }
-            self.turn::<T::Lanes<V>>(factors);
-            if NORM {
-                norm_rest::<T, T::Lanes<V>>(self.0, factors);
-            }
-        }
-    }
-}
-
-impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTERLEAVED, NORM> {
-    /// Writes the norm's factor for each head of each token.
-    #[inline(always)]
-    unsafe fn find_factors<V: Vector<Float = T::Float>>(&self, factors: *mut T::Float) {
-        let tile = *self.0;
-        let head_dim = tile.channels.head_dim;
-        // SAFETY: the tile's contract.
-        unsafe {
-            for token in 0..tile.tokens {
-                for head in 0..tile.heads {
-                    let sum = sum_of_squares::<T, V>(tile.src.at(token, head), head_dim);
-                    factors.add(token * tile.heads + head).write(sum);
-                }
-            }
-            // A loop of its own, so that the roots and divisions are vectorised.
-            for sum in std::slice::from_raw_parts_mut(factors, tile.tokens * tile.heads) {
-                *sum = factor(*sum, Float::nearest(head_dim as f64), tile.eps);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn turn<V: Vector<Float = T::Float>>(&self, factors: *const T::Float) {
-        let Channels {
-            pairs, block_pairs, ..
-        } = self.0.channels;
-        let mut first = 0;
-        while first < pairs {
-            let block = &mut Block {
-                first,
-                next: first,
-                end: first + if INTERLEAVED { pairs } else { block_pairs },
-            };
-            // SAFETY: the tile's contract; the block lies in `0..pairs`.
-            unsafe {
-                self.turn_while_full::<V, 2, 2>(block, factors);
-                if block.next < block.end {
-                    self.turn_while_full::<V, 2, 1>(block, factors);
-                    self.turn_while_full::<V, 1, 1>(block, factors);
-                    self.turn_while_full::<V::Narrower, 1, 1>(block, factors);
-                    self.turn_while_full::<Scalar<_>, 1, 1>(block, factors);
-                }
-            }
-            first = block.end;
-        }
-    }
-
-    /// Advances through `block` by `STEPS` steps of `N` vectors, each time through the whole tile.
-    #[inline(always)]
-    unsafe fn turn_while_full<V: Vector<Float = T::Float>, const N: usize, const STEPS: usize>(
-        &self,
-        block: &mut Block,
-        factors: *const T::Float,
-    ) {
-        let (pairs, step_pairs) = (STEPS * N * V::LANES, N * V::LANES);
-        // A copy, which the compiler can see that no store changes.
-        let tile = *self.0;
-        while block.next + pairs <= block.end {
-            let (channel, step_channels, partner) = match INTERLEAVED {
-                true => (2 * block.next, 2 * step_pairs, pairs),
-                false => (
-                    block.first + block.next,
-                    step_pairs,
-                    tile.channels.block_pairs,
-                ),
-            };
-            let channel = tile.channels.start + channel;
-            // SAFETY: the tile's contract; these are pairs below `block.end`, and their channels.
-            unsafe {
-                let mut weights = [[[V::splat(0.0.into()); 2]; N]; STEPS];
-                if NORM {
-                    for (i, weights) in weights.iter_mut().enumerate() {
-                        let first = tile.weights.add(channel + i * step_channels);
-                        *weights = Step::<T, V, N, INTERLEAVED>::weights(first, partner);
-                    }
-                }
-                for token in 0..tile.tokens {
-                    let mut src = tile.src.at(token, 0).add(channel);
-                    let mut dst = tile.dst.at(token, 0).add(channel);
-                    let row = token * tile.row_stride + block.next;
-                    let (cos, sin, scales) = (tile.cos.add(row), tile.sin.add(row), tile.scales);
-                    let mut steps = [Step::<T, V, N, INTERLEAVED>::new(cos, sin, scales); STEPS];
-                    for (i, step) in steps.iter_mut().enumerate().skip(1) {
-                        *step = Step::new(cos.add(i * step_pairs), sin.add(i * step_pairs), scales);
-                    }
-                    for head in 0..tile.heads {
-                        if tile.prefetches {
-                            prefetch_runs(src.wrapping_add(tile.src.token), partner, pairs);
-                            // Narrow types are short of instructions sooner than of memory.
-                            if size_of::<T>() > 2 {
-                                prefetch_runs(dst.wrapping_add(tile.dst.token), partner, pairs);
-                            }
-                        }
-                        for i in 0..STEPS {
-                            let norm = match NORM {
-                                true => {
-                                    let factor = factors.add(token * tile.heads + head).read();
-                                    Some((V::splat(factor), &weights[i]))
-                                }
-                                false => None,
-                            };
-                            let offset = i * step_channels;
-                            steps[i].run(src.add(offset), dst.add(offset), partner, norm);
-                        }
-                        src = src.wrapping_add(tile.src.head);
-                        dst = dst.wrapping_add(tile.dst.head);
-                    }
-                }
-            }
-            block.next += pairs;
-        }
-    }
-}
-
-/// Asks for two runs of `len` channels, which lie `apart`.
-#[inline(always)]
-fn prefetch_runs<T>(first: *const T, apart: usize, len: usize) {
-    for line in 0..len * size_of::<T>() / CACHE_LINE {
-        let ahead = first.wrapping_byte_add(line * CACHE_LINE);
-        prefetch(ahead);
-        prefetch(ahead.wrapping_add(apart));
     }
 }

@@ -1,14 +1,14 @@
-//! Fills a table with cosines and sines. `kernels/rope.h` does the same arithmetic on GPUs.
+//! Fills a table with cosines and sines. `kernels/table.h` does the same arithmetic on GPUs.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use candle_core::{DType, Result};
 
-use super::level::{Kernel, Level};
+use super::level::Level;
 use super::memory::{Addresses, addresses};
 use super::threads::for_ranges;
-use super::vector::Vector;
+use super::vector::{Float, Kernel, Vector};
 use crate::ops::storage::Buffers;
 use crate::ops::table::{Angles, IdKind, TablePlan, buffer};
 
@@ -202,15 +202,15 @@ fn cos_sin(phase: u32) -> (f32, f32) {
     let quarter = phase.wrapping_add(1 << 29) >> 30;
     let x = phase.wrapping_sub(quarter << 30) as i32 as f32 * (std::f32::consts::TAU / TWO_TO_32);
     let x2 = x * x;
-    let mut sin = x2.mul_add(1.0 / 362_880.0, -1.0 / 5040.0);
-    sin = x2.mul_add(sin, 1.0 / 120.0);
-    sin = x2.mul_add(sin, -1.0 / 6.0);
-    sin = (x * x2).mul_add(sin, x);
-    let mut cos = x2.mul_add(-1.0 / 3_628_800.0, 1.0 / 40_320.0);
-    cos = x2.mul_add(cos, -1.0 / 720.0);
-    cos = x2.mul_add(cos, 1.0 / 24.0);
-    cos = x2.mul_add(cos, -0.5);
-    cos = x2.mul_add(cos, 1.0);
+    let mut sin = Float::mul_add(x2, 1.0 / 362_880.0, -1.0 / 5040.0);
+    sin = Float::mul_add(x2, sin, 1.0 / 120.0);
+    sin = Float::mul_add(x2, sin, -1.0 / 6.0);
+    sin = Float::mul_add(x * x2, sin, x);
+    let mut cos = Float::mul_add(x2, -1.0 / 3_628_800.0, 1.0 / 40_320.0);
+    cos = Float::mul_add(x2, cos, -1.0 / 720.0);
+    cos = Float::mul_add(x2, cos, 1.0 / 24.0);
+    cos = Float::mul_add(x2, cos, -0.5);
+    cos = Float::mul_add(x2, cos, 1.0);
     let (cos, sin) = if quarter & 1 == 0 {
         (cos, sin)
     } else {

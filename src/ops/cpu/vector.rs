@@ -2,19 +2,25 @@
 
 use std::ops::{Add, Div, Mul, Neg};
 
-use candle_core::DType;
 use half::{bf16, f16};
+
+use super::rounding::to_odd_f32;
+use crate::ops::plan::Format;
 
 /// A type that arithmetic is done in.
 pub(super) trait Float:
     Element<Float = Self>
     + From<f32>
+    + Into<f64>
     + Add<Output = Self>
     + Mul<Output = Self>
     + Div<Output = Self>
     + Neg<Output = Self>
 {
     fn nearest(value: f64) -> Self;
+    /// An f32 that rounds to every narrower type as this value does.
+    fn for_rounding(self) -> f32;
+    /// Rounds once, except in WebAssembly, which has no such instruction and would call a slow routine.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     fn sqrt(self) -> Self;
     /// The same value, but that a NaN loses its payload.
@@ -23,7 +29,7 @@ pub(super) trait Float:
 
 /// A type that tensors are stored in.
 pub(super) trait Element: Copy + Sync {
-    const DTYPE: DType;
+    const FORMAT: Format;
     type Float: Float;
     /// The vector for this type on a CPU whose f32 vector is `V`.
     type Lanes<V: Vector<Float = f32>>: Vector<Float = Self::Float>;
@@ -34,9 +40,9 @@ pub(super) trait Element: Copy + Sync {
 }
 
 macro_rules! element {
-    ($type:ty, $dtype:ident, $float:ty, $lanes:ty, $narrow:expr) => {
+    ($type:ty, $format:ident, $float:ty, $lanes:ty, $narrow:expr) => {
         impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
+            const FORMAT: Format = Format::$format;
             type Float = $float;
             type Lanes<V: Vector<Float = f32>> = $lanes;
 
@@ -59,7 +65,7 @@ element!(f16, F16, f32, V, f16::from_f32);
 element!(f64, F64, f64, V::Double, f64::from);
 
 macro_rules! float {
-    ($type:ty) => {
+    ($type:ty, $for_rounding:expr) => {
         impl Float for $type {
             #[inline(always)]
             fn nearest(value: f64) -> Self {
@@ -67,8 +73,16 @@ macro_rules! float {
             }
 
             #[inline(always)]
+            fn for_rounding(self) -> f32 {
+                $for_rounding(self)
+            }
+
+            #[inline(always)]
             fn mul_add(self, factor: Self, addend: Self) -> Self {
-                <$type>::mul_add(self, factor, addend)
+                match cfg!(target_family = "wasm") {
+                    true => self * factor + addend,
+                    false => <$type>::mul_add(self, factor, addend),
+                }
             }
 
             #[inline(always)]
@@ -86,8 +100,8 @@ macro_rules! float {
     };
 }
 
-float!(f32);
-float!(f64);
+float!(f32, f32::from);
+float!(f64, to_odd_f32);
 
 /// `LANES` floats. Every implementation gives the bits that [`Scalar`] gives, NaN payloads aside.
 ///
@@ -106,9 +120,9 @@ pub(super) trait Vector: Copy {
     unsafe fn splat(value: Self::Float) -> Self;
     unsafe fn add(self, addend: Self) -> Self;
     unsafe fn mul(self, factor: Self) -> Self;
-    /// `self * factor + addend`, rounded once.
+    /// `self * factor + addend`, rounded as by [`Float::mul_add`].
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// `self * factor - subtrahend`, rounded once.
+    /// `self * factor - subtrahend`, rounded in the same way.
     unsafe fn mul_sub(self, factor: Self, subtrahend: Self) -> Self;
     /// Adds the upper half of the lanes to the lower half, until one lane is left.
     unsafe fn sum(self) -> Self::Float;
@@ -140,6 +154,40 @@ pub(super) trait Vector: Copy {
     unsafe fn unzip(zipped: [Self; 2]) -> [Self; 2];
     /// From `a0 b0 a1 b1 ..` to `b0 a0 b1 a1 ..`.
     unsafe fn swap_neighbours(zipped: [Self; 2]) -> [Self; 2];
+}
+
+/// Reads `len` elements that are `step` apart.
+///
+/// # Safety
+///
+/// The CPU must support `V`, and both pointers be valid for those elements.
+#[inline(always)]
+pub(super) unsafe fn widen<T: Element, V: Vector<Float = T::Float>>(
+    from: *const T,
+    step: usize,
+    to: *mut T::Float,
+    len: usize,
+) {
+    let vectors = if step == 1 { len / V::LANES } else { 0 };
+    // SAFETY: the caller's contract.
+    unsafe {
+        for i in 0..vectors {
+            V::load(from.add(i * V::LANES)).store(to.add(i * V::LANES));
+        }
+        for c in vectors * V::LANES..len {
+            to.add(c).write(from.add(c * step).read().widen());
+        }
+    }
+}
+
+/// Work that can be compiled for any vector type.
+pub(super) trait Kernel {
+    /// Must be `#[inline(always)]`, to take on the target features of its caller.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must support `V`, and the implementor's own contract must hold.
+    unsafe fn run<V: Vector<Float = f32>>(self);
 }
 
 /// One lane, which defines what the others compute.
@@ -211,7 +259,11 @@ impl<F: Float> Vector for Scalar<F> {
 }
 
 /// Implements the arithmetic of [`Vector`] for a wrapper of a register type.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 macro_rules! arithmetic {
     ($splat:expr, $add:expr, $mul:expr, $mul_add:expr, $mul_sub:expr) => {
         #[inline(always)]
@@ -245,5 +297,9 @@ macro_rules! arithmetic {
         }
     };
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 pub(super) use arithmetic;

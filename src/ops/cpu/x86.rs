@@ -6,10 +6,8 @@
 
 use std::arch::x86_64::*;
 
-use candle_core::DType;
-
-use super::level::Kernel;
-use super::vector::{Element, Scalar, Vector, arithmetic};
+use super::vector::{Element, Kernel, Scalar, Vector, arithmetic};
+use crate::ops::plan::Format;
 
 const UPPER_HALF: i32 = 0xffff_0000_u32 as i32;
 const ODD_WORDS: i32 = 0b1010_1010;
@@ -91,13 +89,14 @@ impl Vector for Avx2 {
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
         // SAFETY: the trait's contract; each arm reads 8 elements.
         Self(unsafe {
-            match T::DTYPE {
-                DType::BF16 => {
+            match T::FORMAT {
+                Format::BF16 => {
                     let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
                     _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
                 }
-                DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
-                _ => _mm256_loadu_ps(from.cast()),
+                Format::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                Format::F32 => _mm256_loadu_ps(from.cast()),
+                Format::F64 => unreachable!("f64 has vectors of its own"),
             }
         })
     }
@@ -106,18 +105,19 @@ impl Vector for Avx2 {
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
         // SAFETY: the trait's contract; each arm writes 8 elements.
         unsafe {
-            match T::DTYPE {
-                DType::BF16 => {
+            match T::FORMAT {
+                Format::BF16 => {
                     let upper_halves = _mm256_set1_epi64x(0x0f0e_0b0a_0706_0302);
                     let packed = _mm256_shuffle_epi8(self.round_to_bf16(), upper_halves);
                     let joined = _mm256_permute4x64_epi64::<0b10_00>(packed);
                     _mm_storeu_si128(to.cast(), _mm256_castsi256_si128(joined));
                 }
-                DType::F16 => _mm_storeu_si128(
+                Format::F16 => _mm_storeu_si128(
                     to.cast(),
                     _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0),
                 ),
-                _ => _mm256_storeu_ps(to.cast(), self.0),
+                Format::F32 => _mm256_storeu_ps(to.cast(), self.0),
+                Format::F64 => unreachable!("f64 has vectors of its own"),
             }
         }
     }
@@ -251,14 +251,15 @@ impl Vector for Avx512 {
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
         // SAFETY: the trait's contract; each arm reads 16 elements.
         Self(unsafe {
-            match T::DTYPE {
-                DType::BF16 => {
+            match T::FORMAT {
+                Format::BF16 => {
                     let words = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
                     let wide = _mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, SPREAD_WORDS, words);
                     _mm512_castsi512_ps(wide)
                 }
-                DType::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
-                _ => _mm512_loadu_ps(from.cast()),
+                Format::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+                Format::F32 => _mm512_loadu_ps(from.cast()),
+                Format::F64 => unreachable!("f64 has vectors of its own"),
             }
         })
     }
@@ -267,16 +268,17 @@ impl Vector for Avx512 {
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
         // SAFETY: the trait's contract; each arm writes 16 elements.
         unsafe {
-            match T::DTYPE {
-                DType::BF16 => {
+            match T::FORMAT {
+                Format::BF16 => {
                     let packed = _mm512_permutexvar_epi16(UPPER_WORDS, self.round_to_bf16());
                     _mm256_storeu_si256(to.cast(), _mm512_castsi512_si256(packed));
                 }
-                DType::F16 => {
+                Format::F16 => {
                     let packed = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);
                     _mm256_storeu_si256(to.cast(), packed);
                 }
-                _ => _mm512_storeu_ps(to.cast(), self.0),
+                Format::F32 => _mm512_storeu_ps(to.cast(), self.0),
+                Format::F64 => unreachable!("f64 has vectors of its own"),
             }
         }
     }

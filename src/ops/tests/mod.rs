@@ -3,6 +3,7 @@
 mod back_ends;
 mod overlap;
 mod rotate;
+mod rounding;
 mod run;
 mod samples;
 mod table;

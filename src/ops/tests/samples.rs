@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::ops::Channels;
+use crate::ops::{Channels, reference};
 
 pub const DTYPES: [DType; 4] = [DType::F32, DType::BF16, DType::F16, DType::F64];
 
@@ -63,10 +63,8 @@ pub fn noise(dims: &[usize], dtype: DType, seed: u64) -> Result<Tensor> {
 }
 
 pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
-    tensor
-        .to_device(&Device::Cpu)?
+    reference::widened(&tensor.to_device(&Device::Cpu)?)?
         .flatten_all()?
-        .to_dtype(DType::F64)?
         .to_vec1()
 }
 

@@ -32,6 +32,14 @@ struct Operand {
     memory: Memory,
     weight: Option<Weight>,
     target: Target,
+    /// Of a view or of pages, where it is not the case's.
+    stored: Option<Stored>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Stored {
+    dtype: DType,
+    scale: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,13 +79,20 @@ prop_compose! {
             1 => Just(vec![0, 2, 3, 4, 1]),
             1 => Just(vec![0, 1, 2, 3, 4]).prop_shuffle(),
         ],
-        x in prop::option::of(select(&[1, 2, 4, 8, 8][..])),
+        x in prop::option::of(select(&[1, 2, 4, 8, 8, 16][..])),
         slot_dtype in select(&[DType::U32, DType::I32, DType::I64][..]),
         is_shuffled: bool,
         slots_are_flat: bool,
     ) -> Pages {
         Pages { block_size, order, x, slot_dtype, is_shuffled, slots_are_flat }
     }
+}
+
+fn stored() -> impl Strategy<Value = Stored> {
+    // The scales put values of about 1 past fp8's largest, in its middle and among its subnormals.
+    let fp8 = select(&[0.001, 0.125, 0.3, 50.0][..]).prop_map(|scale| (DType::F8E4M3, Some(scale)));
+    let float = select(&DTYPES[..]).prop_map(|dtype| (dtype, None));
+    prop_oneof![2 => float, 1 => fp8].prop_map(|(dtype, scale)| Stored { dtype, scale })
 }
 
 prop_compose! {
@@ -92,14 +107,16 @@ prop_compose! {
             1 => memory().prop_map(Target::View),
             2 => pages().prop_map(Target::Pages),
         ],
+        stored in prop::option::weighted(0.6, stored()),
     ) -> Operand {
+        let stored = stored.filter(|_| matches!(target, Target::View(_) | Target::Pages(_)));
         let weight = weight.map(|(is_f32, adds_one, place)| Weight {
             is_f32,
             adds_one,
             offset: usize::from(place == 0),
             stride: 1 + usize::from(place == 1),
         });
-        Operand { heads, copied, memory, weight, target }
+        Operand { heads, copied, memory, weight, target, stored }
     }
 }
 
@@ -151,6 +168,13 @@ impl Case {
         }
     }
 
+    fn stored(&self, index: usize) -> Stored {
+        self.operands[index].stored.unwrap_or(Stored {
+            dtype: self.dtype,
+            scale: None,
+        })
+    }
+
     fn tensors(&self, index: usize, device: &Device) -> Result<Tensors> {
         let (operand, seed) = (&self.operands[index], 10 * index as u64);
         let head_dim = operand.copied.unwrap_or(self.channels.head_dim);
@@ -175,10 +199,11 @@ impl Case {
             dst: None,
             slots: None,
         };
+        let Stored { dtype, .. } = self.stored(index);
         match &operand.target {
             Target::New | Target::InPlace => {}
             Target::View(memory) => {
-                tensors.dst = Some(memory.place(&dims, self.dtype, seed + 2, device)?)
+                tensors.dst = Some(memory.place(&dims, dtype, seed + 2, device)?)
             }
             Target::Pages(pages) => {
                 let count = self.batch * self.tokens;
@@ -190,7 +215,7 @@ impl Case {
                     order: pages.order.clone(),
                     margins: vec![1, 0, 0, 0, 0],
                 };
-                let mut cache = memory.place(&dims, self.dtype, seed + 2, device)?;
+                let mut cache = memory.place(&dims, dtype, seed + 2, device)?;
                 if x.is_none() {
                     cache.view = cache.view.squeeze(3)?;
                 }
@@ -220,19 +245,24 @@ impl Case {
         Ok((slots, tensor))
     }
 
-    /// What the operand's result or destination must hold, heads first.
-    fn wanted(&self, index: usize, tensors: &Tensors) -> Result<Vec<f64>> {
+    /// The least and the most that the operand's result or destination may hold, heads first.
+    fn wanted(&self, index: usize, tensors: &Tensors) -> Result<[Tensor; 2]> {
+        let operand = &self.operands[index];
         let mut x = tensors.src.view.clone();
         if let Some(norm) = &tensors.norm {
             x = reference::norm(norm, &x)?;
         }
-        if self.operands[index].copied.is_none() {
+        if operand.copied.is_none() {
             x = reference::rotate(&self.turn(), &self.table()?, &x)?;
         }
+        let is_exact = operand.copied.is_some() && operand.weight.is_none();
+        let mut bounds = bounds(&x, self.dtype, self.stored(index), is_exact)?;
         if let (Some(cache), Some((slots, _))) = (&tensors.dst, &tensors.slots) {
-            x = reference::fill_pages(&cache.view, slots, &x)?;
+            for bound in &mut bounds {
+                *bound = reference::fill_pages(&cache.view, slots, bound)?;
+            }
         }
-        values(&x)
+        Ok(bounds)
     }
 
     /// Runs all three operands in one call, and returns their results, heads first.
@@ -245,8 +275,6 @@ impl Case {
         let sources = all.map(|x| self.swap_layout(&x.src.view).unwrap());
         let destinations = all.map(|x| x.dst.as_ref().map(|dst| swap(&dst.view, x)));
         let jobs = [0, 1, 2].map(|i| Job {
-            name: "x",
-            src: &sources[i],
             norm: all[i].norm.as_ref(),
             turns: self.operands[i].copied.is_none(),
             dst: match self.operands[i].target {
@@ -254,6 +282,8 @@ impl Case {
                 _ => destinations[i].as_ref(),
             },
             slots: all[i].slots.as_ref().map(|(_, slots)| slots),
+            scale: self.stored(i).scale,
+            ..Job::rotated("x", &sources[i])
         });
         let table = self.table()?.to_device(back_end.device())?;
         let results = back_end.rotate(&self.turn(), &table, jobs)?;
@@ -265,12 +295,14 @@ impl Case {
         let before = on(CPU);
         let wanted = [0, 1, 2].map(|index| self.wanted(index, &before[index]).unwrap());
         let mut first_on_cpu = [None, None, None];
-        for back_end in ALL.iter().filter(|back_end| back_end.supports(self.dtype)) {
+        let supports = |back_end: &&BackEnd| {
+            back_end.supports(self.dtype) && (0..3).all(|i| back_end.supports(self.stored(i).dtype))
+        };
+        for back_end in ALL.iter().filter(supports) {
             let after = on(back_end.device());
             for (i, result) in self.results(back_end, &after)?.iter().enumerate() {
                 let operand = &self.operands[i];
-                let is_exact = operand.copied.is_some() && operand.weight.is_none();
-                assert_close(back_end, result, &wanted[i], is_exact)?;
+                assert_within(back_end, result, &wanted[i])?;
                 if back_end.device().is_cpu() {
                     let got = bits(result)?;
                     let first = first_on_cpu[i].get_or_insert(got.clone());
@@ -287,25 +319,33 @@ impl Case {
     }
 }
 
-/// Checks that `got` is rounded once from the reference, with its NaNs and infinities.
-fn assert_close(back_end: &BackEnd, got: &Tensor, wanted: &[f64], is_exact: bool) -> Result<()> {
+/// The least and the most that is stored when the arithmetic comes near `exact`, and is rounded once.
+fn bounds(exact: &Tensor, source: DType, stored: Stored, is_exact: bool) -> Result<[Tensor; 2]> {
     // Normed values reach 4 and more, and the sum of squares has a rounding error of its own.
-    let (rounding, arithmetic) = match got.dtype() {
-        _ if is_exact => (0.0, 0.0),
-        DType::BF16 => (2f64.powi(-8), 2e-6),
-        DType::F16 => (2f64.powi(-11), 2e-6),
-        DType::F32 => (0.0, 2e-6),
-        _ => (0.0, 1e-14),
+    let error = match source {
+        _ if is_exact => 0.0,
+        DType::F64 => 1e-14,
+        _ => 2e-6,
     };
-    assert_eq!(got.elem_count(), wanted.len());
-    for (i, (got, &wanted)) in values(got)?.into_iter().zip(wanted).enumerate() {
-        let is_close = match wanted.is_finite() {
-            true => (got - wanted).abs() <= rounding * wanted.abs() + arithmetic,
-            false => got == wanted || (got.is_nan() && wanted.is_nan()),
-        };
+    let round = |x| match stored.dtype == table_dtype(source) {
+        true => x,
+        false => reference::stored(x, source, stored.dtype, stored.scale),
+    };
+    let values = values(exact)?;
+    let bound = |error: f64| {
+        Tensor::from_iter(values.iter().map(|x| round(x + error)), CPU)?.reshape(exact.shape())
+    };
+    Ok([bound(-error)?, bound(error)?])
+}
+
+/// Checks that `got` lies within the bounds, and has their NaNs.
+fn assert_within(back_end: &BackEnd, got: &Tensor, [least, most]: &[Tensor; 2]) -> Result<()> {
+    assert_eq!(got.dims(), least.dims());
+    let bounds = std::iter::zip(values(least)?, values(most)?);
+    for (i, (got, (least, most))) in values(got)?.into_iter().zip(bounds).enumerate() {
         assert!(
-            is_close,
-            "{back_end:?} differs from the reference at {i}: {got} for {wanted}"
+            (least..=most).contains(&got) || (got.is_nan() && least.is_nan()),
+            "{back_end:?} differs from the reference at {i}: {got} for {least} to {most}"
         );
     }
     Ok(())
@@ -322,7 +362,7 @@ fn assert_kept(before: &Placed, after: &Placed, view_is_written: bool) -> Result
 }
 
 proptest! {
-    #![proptest_config(cases(150))]
+    #![proptest_config(cases(200))]
 
     #[test]
     fn three_operands_agree_with_the_reference(case in case()) {

@@ -28,6 +28,7 @@ fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
             stride: 1,
         }),
         target,
+        stored: None,
     };
     let x = 16 / dtype.size_in_bytes();
     Case {
@@ -59,10 +60,40 @@ fn normed_heads_of_any_size_go_into_the_caches_of_vllm() -> Result<()> {
     served(DType::BF16, 8, 35, 19).run()
 }
 
+/// The same with caches of another dtype. vLLM packs 16 bytes of keys, whatever their dtype.
+fn with_caches(mut case: Case, dtype: DType) -> Case {
+    let scale = (dtype == DType::F8E4M3).then_some(0.02);
+    let [_, k, v] = &mut case.operands;
+    [k.stored, v.stored] = [Some(Stored { dtype, scale }); 2];
+    if let Target::Pages(keys) = &mut k.target {
+        keys.x = Some(16 / dtype.size_in_bytes());
+    }
+    case
+}
+
+#[test]
+fn every_dtype_goes_into_the_caches_of_vllm_in_every_other() -> Result<()> {
+    for dtype in DTYPES {
+        for cache in DTYPES.into_iter().chain([DType::F8E4M3]) {
+            with_caches(served(dtype, 128, 1, 3), cache).run()?;
+        }
+    }
+    // More heads than one tile holds, and then heads too large for scratch memory on the stack.
+    let mut many = served(DType::BF16, 32, 1, 19);
+    many.operands[1].heads = 35;
+    with_caches(many, DType::F8E4M3).run()?;
+    with_caches(served(DType::BF16, 1200, 1, 9), DType::F8E4M3).run()
+}
+
 #[test]
 fn normed_inputs_large_enough_for_threads() -> Result<()> {
     let tokens = crate::ops::cpu::PARALLEL_BYTES / (8 * 128 * 8) + 3;
-    served(DType::F64, 128, 4, tokens).run()
+    let mut case = served(DType::F64, 128, 4, tokens);
+    case.operands[2].stored = Some(Stored {
+        dtype: DType::F16,
+        scale: None,
+    });
+    case.run()
 }
 
 #[test]
@@ -96,6 +127,7 @@ fn nan_and_infinity_come_through_a_norm_as_in_the_reference() -> Result<()> {
             };
             let (turn, table) = (case.turn(), case.table()?);
             let wanted = reference::rotate(&turn, &table, &reference::norm(&norm(CPU)?, x)?)?;
+            let wanted = bounds(&wanted, dtype, case.stored(0), false)?;
             for back_end in ALL.iter().filter(|back_end| back_end.supports(dtype)) {
                 let device = back_end.device();
                 let (x, norm) = (x.to_device(device)?, norm(device)?);
@@ -104,7 +136,7 @@ fn nan_and_infinity_come_through_a_norm_as_in_the_reference() -> Result<()> {
                     ..Job::rotated("x", &x)
                 };
                 let [got] = back_end.rotate(&turn, &table.to_device(device)?, [job])?;
-                assert_close(back_end, &got, &values(&wanted)?, false)?;
+                assert_within(back_end, &got, &wanted)?;
             }
         }
     }

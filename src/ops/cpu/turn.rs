@@ -1,0 +1,196 @@
+//! Norms and turns a tile, with each token's angles held in registers.
+
+use std::mem::MaybeUninit;
+
+use super::level::Level;
+use super::memory::{CACHE_LINE, prefetch};
+use super::norm::{factor, sum_of_squares};
+use super::rest::{CopyRest, norm_rest};
+use super::step::Step;
+use super::tile::{MAX_HEADS, Tile};
+use super::vector::{Element, Float, Kernel, Scalar, Vector};
+use crate::ops::Channels;
+
+impl<T: Element> Tile<T> {
+    /// # Safety
+    ///
+    /// The type's contract.
+    #[inline]
+    pub unsafe fn run(&self, level: Level) {
+        let has_norm = !self.weights.is_null();
+        let Channels {
+            head_dim,
+            pairs,
+            block_pairs,
+            ..
+        } = self.channels;
+        // SAFETY: the caller's contract.
+        unsafe {
+            match (block_pairs == 1, has_norm) {
+                (_, false) if pairs == 0 => {}
+                (false, false) => level.run(Variant::<T, false, false>(self)),
+                (false, true) => level.run(Variant::<T, false, true>(self)),
+                (true, false) => level.run(Variant::<T, true, false>(self)),
+                (true, true) => level.run(Variant::<T, true, true>(self)),
+            }
+            if !has_norm && 2 * pairs < head_dim && self.src.first != self.dst.first {
+                level.run(CopyRest(self));
+            }
+        }
+    }
+}
+
+/// A tile with its pairing and its norm known to the compiler. All methods have its contract, and
+/// need the CPU to support the vector.
+struct Variant<'a, T: Element, const INTERLEAVED: bool, const NORM: bool>(&'a Tile<T>);
+
+/// The pairs `next..end` that are left of the block that begins at pair `first`.
+struct Block {
+    first: usize,
+    next: usize,
+    end: usize,
+}
+
+impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
+    for Variant<'_, T, INTERLEAVED, NORM>
+{
+    #[inline(always)]
+    unsafe fn run<V: Vector<Float = f32>>(self) {
+        let mut factors = [MaybeUninit::<T::Float>::uninit(); MAX_HEADS];
+        let factors = factors.as_mut_ptr().cast::<T::Float>();
+        // SAFETY: the tile's contract.
+        unsafe {
+            if NORM {
+                self.find_factors::<T::Lanes<V>>(factors);
+            }
+            self.turn::<T::Lanes<V>>(factors);
+            if NORM {
+                norm_rest::<T, T::Lanes<V>>(self.0, factors);
+            }
+        }
+    }
+}
+
+impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTERLEAVED, NORM> {
+    /// Writes the norm's factor for each head of each token.
+    #[inline(always)]
+    unsafe fn find_factors<V: Vector<Float = T::Float>>(&self, factors: *mut T::Float) {
+        let tile = *self.0;
+        let head_dim = tile.channels.head_dim;
+        // SAFETY: the tile's contract.
+        unsafe {
+            for token in 0..tile.tokens {
+                for head in 0..tile.heads {
+                    let sum = sum_of_squares::<T, V>(tile.src.at(token, head), head_dim);
+                    factors.add(token * tile.heads + head).write(sum);
+                }
+            }
+            // A loop of its own, so that the roots and divisions are vectorised.
+            for sum in std::slice::from_raw_parts_mut(factors, tile.tokens * tile.heads) {
+                *sum = factor(*sum, Float::nearest(head_dim as f64), tile.eps);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn turn<V: Vector<Float = T::Float>>(&self, factors: *const T::Float) {
+        let Channels {
+            pairs, block_pairs, ..
+        } = self.0.channels;
+        let mut first = 0;
+        while first < pairs {
+            let block = &mut Block {
+                first,
+                next: first,
+                end: first + if INTERLEAVED { pairs } else { block_pairs },
+            };
+            // SAFETY: the tile's contract; the block lies in `0..pairs`.
+            unsafe {
+                self.turn_while_full::<V, 2, 2>(block, factors);
+                if block.next < block.end {
+                    self.turn_while_full::<V, 2, 1>(block, factors);
+                    self.turn_while_full::<V, 1, 1>(block, factors);
+                    self.turn_while_full::<V::Narrower, 1, 1>(block, factors);
+                    self.turn_while_full::<Scalar<_>, 1, 1>(block, factors);
+                }
+            }
+            first = block.end;
+        }
+    }
+
+    /// Advances through `block` by `STEPS` steps of `N` vectors, each time through the whole tile.
+    #[inline(always)]
+    unsafe fn turn_while_full<V: Vector<Float = T::Float>, const N: usize, const STEPS: usize>(
+        &self,
+        block: &mut Block,
+        factors: *const T::Float,
+    ) {
+        let (pairs, step_pairs) = (STEPS * N * V::LANES, N * V::LANES);
+        // A copy, which the compiler can see that no store changes.
+        let tile = *self.0;
+        while block.next + pairs <= block.end {
+            let (channel, step_channels, partner) = match INTERLEAVED {
+                true => (2 * block.next, 2 * step_pairs, pairs),
+                false => (
+                    block.first + block.next,
+                    step_pairs,
+                    tile.channels.block_pairs,
+                ),
+            };
+            let channel = tile.channels.start + channel;
+            // SAFETY: the tile's contract; these are pairs below `block.end`, and their channels.
+            unsafe {
+                let mut weights = [[[V::splat(0.0.into()); 2]; N]; STEPS];
+                if NORM {
+                    for (i, weights) in weights.iter_mut().enumerate() {
+                        let first = tile.weights.add(channel + i * step_channels);
+                        *weights = Step::<T, V, N, INTERLEAVED>::weights(first, partner);
+                    }
+                }
+                for token in 0..tile.tokens {
+                    let mut src = tile.src.at(token, 0).add(channel);
+                    let mut dst = tile.dst.at(token, 0).add(channel);
+                    let row = token * tile.row_stride + block.next;
+                    let (cos, sin, scales) = (tile.cos.add(row), tile.sin.add(row), tile.scales);
+                    let mut steps = [Step::<T, V, N, INTERLEAVED>::new(cos, sin, scales); STEPS];
+                    for (i, step) in steps.iter_mut().enumerate().skip(1) {
+                        *step = Step::new(cos.add(i * step_pairs), sin.add(i * step_pairs), scales);
+                    }
+                    for head in 0..tile.heads {
+                        if tile.prefetches {
+                            prefetch_runs(src.wrapping_add(tile.src.token), partner, pairs);
+                            // Narrow types are short of instructions sooner than of memory.
+                            if size_of::<T>() > 2 {
+                                prefetch_runs(dst.wrapping_add(tile.dst.token), partner, pairs);
+                            }
+                        }
+                        for i in 0..STEPS {
+                            let norm = match NORM {
+                                true => {
+                                    let factor = factors.add(token * tile.heads + head).read();
+                                    Some((V::splat(factor), &weights[i]))
+                                }
+                                false => None,
+                            };
+                            let offset = i * step_channels;
+                            steps[i].run(src.add(offset), dst.add(offset), partner, norm);
+                        }
+                        src = src.wrapping_add(tile.src.head);
+                        dst = dst.wrapping_add(tile.dst.head);
+                    }
+                }
+            }
+            block.next += pairs;
+        }
+    }
+}
+
+/// Asks for two runs of `len` channels, which lie `apart`.
+#[inline(always)]
+fn prefetch_runs<T>(first: *const T, apart: usize, len: usize) {
+    for line in 0..len * size_of::<T>() / CACHE_LINE {
+        let ahead = first.wrapping_byte_add(line * CACHE_LINE);
+        prefetch(ahead);
+        prefetch(ahead.wrapping_add(apart));
+    }
+}
