@@ -93,19 +93,19 @@ impl ConfigReader {
 
     /// Like [`RopeConfig::from_value`], with this reader's choices.
     pub fn read_value(&self, config: &Value) -> Result<RopeConfig> {
-        self.run(Source::Json(Arc::new(Document::from_value(config)?)))
+        self.run(Document::from_value(config)?)
     }
 
     /// Like [`RopeConfig::parse`], with this reader's choices.
     pub fn parse<T: DeserializeOwned>(&self, json: impl AsRef<[u8]>) -> Result<(T, RopeConfig)> {
         let document = Document::parse(json.as_ref())?;
         let own = document.deserialize()?;
-        Ok((own, self.run(Source::Json(Arc::new(document)))?))
+        Ok((own, self.run(document)?))
     }
 
     /// Like [`RopeConfig::from_json`], with this reader's choices.
     pub fn read(&self, json: impl AsRef<[u8]>) -> Result<RopeConfig> {
-        self.run(Source::Json(Arc::new(Document::parse(json.as_ref())?)))
+        self.run(Document::parse(json.as_ref())?)
     }
 
     /// Like [`RopeConfig::from_gguf`]. A [`convention`](Self::convention) is then the name of a
@@ -122,16 +122,16 @@ impl ConfigReader {
         &self,
         parts: impl IntoIterator<Item = R>,
     ) -> Result<RopeConfig> {
-        self.run(Source::Gguf(Arc::new(GgufFile::read(parts)?)))
+        self.run(GgufFile::read(parts)?)
     }
 
-    fn run(&self, source: Source) -> Result<RopeConfig> {
+    fn run(&self, source: impl Source + 'static) -> Result<RopeConfig> {
         let Self {
             overrides,
             is_strict,
         } = self.clone();
         RopeConfig::run(Request {
-            source,
+            source: Arc::new(source),
             overrides,
             is_strict,
         })

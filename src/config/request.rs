@@ -1,12 +1,12 @@
 //! Runs the steps: gather, then choose and build for each class of layers.
 
+use std::fmt::Debug;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use candle_core::{Result, bail};
 use serde_json::Value;
 
-use super::gguf::{self, file::GgufFile};
-use super::json::{self, document::Document};
 use super::keys::Key;
 use super::overrides::Overrides;
 use super::report::{Note, NoteKind};
@@ -19,18 +19,16 @@ use super::value::quote;
 /// A file and its overrides. An override can change the classes, so each runs all steps afresh.
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub source: Source,
+    pub source: Arc<dyn Source>,
     pub overrides: Overrides,
     /// Whether a value with no effect is an error.
     pub is_strict: bool,
 }
 
-#[derive(Clone, Debug)]
-pub enum Source {
-    /// There is no file.
-    Code,
-    Json(Arc<Document>),
-    Gguf(Arc<GgufFile>),
+/// A front end with its file. It is a trait so that a program links only the front ends that it
+/// calls, each with its tables of models.
+pub trait Source: Debug + Send + Sync + RefUnwindSafe {
+    fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>>;
 }
 
 #[derive(Debug)]
@@ -50,7 +48,7 @@ pub struct BuiltClass {
 
 impl Request {
     pub fn run(&self) -> Result<BuiltModel> {
-        let stated = self.gather()?;
+        let stated = self.source.gather(&self.overrides)?;
         let mut classes = Vec::new();
         for class in &stated.classes {
             match choose(&stated, class, &self.overrides).and_then(build) {
@@ -77,14 +75,6 @@ impl Request {
             classes,
             notes,
         })
-    }
-
-    fn gather(&self) -> Result<Stated<'_>> {
-        match &self.source {
-            Source::Code => json::gather(None, &self.overrides),
-            Source::Json(document) => json::gather(Some(document), &self.overrides),
-            Source::Gguf(file) => gguf::gather(file, &self.overrides),
-        }
     }
 }
 

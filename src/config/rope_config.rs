@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 
+use super::json::NoFile;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
 use super::report::{Note, Setting};
-use super::request::{BuiltClass, BuiltModel, Request, Source};
+use super::request::{BuiltClass, BuiltModel, Request};
 use super::resolve::build::Built;
 use super::value::printable;
 use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
@@ -65,7 +66,7 @@ impl RopeConfig {
             ..Overrides::default()
         };
         Self::run(Request {
-            source: Source::Code,
+            source: Arc::new(NoFile),
             overrides,
             is_strict: false,
         })

@@ -16,6 +16,7 @@ use super::field::Field;
 use super::keys::THETA;
 use super::overrides::Overrides;
 use super::report::NoteKind;
+use super::request::Source;
 use super::resolve::usage::Usage;
 use super::stated::{LayerClass, Layers, Stated, Unread};
 use super::value::{printable, quote};
@@ -25,7 +26,13 @@ use file::{GgufFile, Keys};
 use layers::LayerFlags;
 use offers::{BASE, Offers};
 
-pub fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>> {
+impl Source for GgufFile {
+    fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
+        gather(self, overrides)
+    }
+}
+
+fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>> {
     let (architecture, usage) = (file.architecture()?, Usage::new("llama.cpp"));
     let (model_type, row) = find_row(&architecture, overrides)?;
     if overrides.tower == Some(Tower::Vision) {

@@ -22,6 +22,7 @@ use candle_core::Result;
 
 use super::overrides::Overrides;
 use super::report::Origin;
+use super::request::Source;
 use super::resolve::usage::Usage;
 use super::stated::{LayerClass, Layers, Stated};
 use classes::{Class, Classes};
@@ -31,17 +32,32 @@ use section::Section;
 use tower::Located;
 use tower_config::TowerConfig;
 
-/// Without a document, this gathers the conventions of a config that is built in code.
-pub fn gather<'a>(document: Option<&'a Document>, overrides: &'a Overrides) -> Result<Stated<'a>> {
-    let usage = Usage::new("transformers");
-    let located = match document {
-        Some(document) => {
-            let root = Section::root(&document.root, Origin::File);
-            tower::locate(root, overrides, &usage)?
+const UPSTREAM: &str = "transformers";
+
+/// The source of a config that is built in code, which has Llama's conventions.
+#[derive(Debug)]
+pub struct NoFile;
+
+impl Source for NoFile {
+    fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
+        gather(&Located::in_code(), overrides, Usage::new(UPSTREAM))
+    }
+}
+
+impl Source for Document {
+    fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
+        let mut usage = Usage::new(UPSTREAM);
+        for path in &self.conflicts {
+            let matters = vocabulary::is_about_rope(path) || path.ends_with("_config");
+            usage.mark_repeated(path, matters);
         }
-        None => Located::in_code(),
-    };
-    let config = TowerConfig::new(&located, overrides, usage)?;
+        let located = tower::locate(Section::root(&self.root, Origin::File), overrides, &usage)?;
+        gather(&located, overrides, usage)
+    }
+}
+
+fn gather<'a>(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> Result<Stated<'a>> {
+    let config = TowerConfig::new(located, overrides, usage)?;
     let all = Classes::new(&config)?;
     let mut classes = Vec::new();
     for class in &all.rotated {
@@ -50,14 +66,8 @@ pub fn gather<'a>(document: Option<&'a Document>, overrides: &'a Overrides) -> R
             class => classes.push(class?),
         }
     }
-    let unread = unread::collect(&config, &located)?;
-    let (family, mut usage) = (config.family, config.usage);
-    for path in document.iter().flat_map(|document| &document.conflicts) {
-        usage.mark_repeated(
-            path,
-            vocabulary::is_about_rope(path) || path.ends_with("_config"),
-        );
-    }
+    let unread = unread::collect(&config, located)?;
+    let (family, usage) = (config.family, config.usage);
     Ok(Stated {
         model_type: located.model_type,
         layers: Layers {
