@@ -11,6 +11,7 @@ mod error;
 mod job;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;
+mod lock;
 #[cfg(feature = "metal")]
 mod metal;
 mod overlap;

@@ -11,12 +11,13 @@ use parking_lot::RwLock;
 
 use super::cpu;
 use super::error::refuse;
+use super::lock::lock_of;
 
 /// The most buffers that a launch has.
 pub(super) const BUFFERS: usize = super::plan::buffer::COUNT + 1;
 
-/// How long a call that holds a lock waits for another. It grows with each attempt, until it
-/// outlasts the readers that are ahead.
+/// How long a call that holds a lock waits for another. It grows with each attempt, so that it
+/// outlasts whoever has that one.
 const FIRST_PATIENCE: Duration = Duration::from_micros(500);
 const PATIENCE_GROWTH: u32 = 4;
 
@@ -126,9 +127,7 @@ impl<'a> Buffers<'a> {
     }
 
     fn request(&mut self, buffer: usize, tensor: &'a Tensor, writes: bool) {
-        // A read guard leads to the lock itself. Candle's `inplace_op1` would also give write
-        // access, but to one storage at a time, and it allocates.
-        let lock = StorageRef::rwlock(&tensor.storage_and_layout().0);
+        let lock = lock_of(tensor);
         let len = reach(tensor);
         for (place, request) in self.requests[..self.count].iter_mut().enumerate() {
             if let Some(request) = request.as_mut().filter(|r| std::ptr::eq(r.lock, lock)) {
@@ -153,6 +152,9 @@ impl<'a> Buffers<'a> {
     }
 
     /// Locks every storage, and checks that each tensor lies inside its own.
+    ///
+    /// Reads pass a waiting writer, as Candle's own do. The writer may be waiting for this very
+    /// thread, which holds a matmul's inputs while rayon gives it other tasks.
     #[inline(always)]
     pub fn lock(&mut self) -> Result<()> {
         for place in 0..self.count {
@@ -161,7 +163,7 @@ impl<'a> Buffers<'a> {
             };
             self.held[place] = match writes {
                 true => lock.try_write().map(Held::Write),
-                false => lock.try_read().map(Held::Read),
+                false => lock.try_read_recursive().map(Held::Read),
             };
             if self.held[place].is_none() {
                 self.wait_for_locks();
@@ -194,15 +196,15 @@ impl<'a> Buffers<'a> {
             let missed = attempts.position(|(i, &(place, Request { lock, writes, .. }))| {
                 self.held[place] = match (i, writes) {
                     (0, true) => Some(Held::Write(lock.write())),
-                    (0, false) => Some(Held::Read(lock.read())),
+                    (0, false) => Some(Held::Read(lock.read_recursive())),
                     (_, true) => lock.try_write_for(patience).map(Held::Write),
-                    (_, false) => lock.try_read_for(patience).map(Held::Read),
+                    (_, false) => lock.try_read_recursive_for(patience).map(Held::Read),
                 };
                 self.held[place].is_none()
             });
             let Some(missed) = missed else { return };
             order.rotate_left(missed);
-            patience *= PATIENCE_GROWTH;
+            patience = patience.saturating_mul(PATIENCE_GROWTH);
         }
     }
 
@@ -233,7 +235,7 @@ impl<'a> Buffers<'a> {
 
 /// Whether two tensors are views of the same memory.
 pub(super) fn are_shared(a: &Tensor, b: &Tensor) -> bool {
-    let [a, b] = [a, b].map(|tensor| identity(&tensor.storage_and_layout().0));
+    let [a, b] = [a, b].map(|tensor| identity(&lock_of(tensor).read_recursive()));
     a == b
 }
 

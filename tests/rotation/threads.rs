@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use candle_core::StorageRef;
 use candle_core::utils::barrier_pool;
 
 use super::*;
@@ -90,28 +91,61 @@ fn candle_ops_that_lock_in_their_own_order_run_alongside() -> Result<()> {
     Ok(())
 }
 
+/// This is where a thread stands when rayon gives it another task in the middle of a matmul.
 #[test]
-fn steady_readers_of_both_tensors_do_not_starve_a_writer() -> Result<()> {
+fn a_thread_that_reads_a_cache_reads_it_again_past_a_waiting_writer() -> Result<()> {
     let shift = embedding(DEFAULT, CPU)?.shift(1)?;
-    let [q, k] = [1, 2].map(|seed| noise(&[1, 1, 1, HEAD_DIM], seed, CPU).unwrap());
-    let writer_lives = Arc::new(());
-    let mut jobs: Vec<Box<dyn FnOnce() -> Result<()> + Send>> = Vec::new();
-    for (tensor, milliseconds) in [&q, &k].into_iter().flat_map(|x| [(x, 3), (x, 5), (x, 7)]) {
-        let (tensor, writer) = (tensor.clone(), Arc::downgrade(&writer_lives));
-        jobs.push(Box::new(move || {
-            while writer.strong_count() > 0 {
-                let _reading = tensor.storage_and_layout();
-                std::thread::sleep(Duration::from_millis(milliseconds));
+    let cache = noise(&[1, 1, 8, HEAD_DIM], 1, CPU)?;
+    let (old, row) = (cache.narrow(2, 0, 4)?, cache.narrow(2, 7, 1)?);
+    finish_all(vec![Box::new(move || {
+        let (wanted, row_before) = (shift.apply_one(&old)?, row.force_contiguous()?);
+        let (reading, _) = cache.storage_and_layout();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| shift.apply_one_in_place(&row));
+            while !StorageRef::rwlock(&reading).is_locked_exclusive() {
+                std::thread::yield_now();
             }
-            Ok(())
-        }));
-    }
-    jobs.push(repeat(20, (&q, &k), move |q, k| {
+            let elsewhere = old.zeros_like()?;
+            shift.apply_one_into(&old, &elsewhere)?;
+            assert_eq!(distance(&elsewhere, &wanted), 0.0);
+            assert_eq!(distance(&shift.apply_one(&old)?, &wanted), 0.0);
+
+            // Matmuls pass the writer too, so only a moment with no reader lets it in.
+            old.matmul(&old.t()?)?;
+            assert_eq!(distance(&row, &row_before), 0.0);
+            drop(reading);
+            writer.join().unwrap()
+        })?;
+        assert_eq!(distance(&row, &shift.apply_one(&row_before)?), 0.0);
+        Ok(())
+    })])
+}
+
+#[test]
+fn a_writer_gets_in_between_the_matmuls_of_a_reader() -> Result<()> {
+    let rope = embedding(DEFAULT, CPU)?;
+    let [keys, values] = [1, 2].map(|seed| noise(&[1, 1, 64, HEAD_DIM], seed, CPU).unwrap());
+    let (shift, wanted) = (rope.shift(1)?, rope.shift(20)?.apply(&keys, &values)?);
+    let writer_lives = Arc::new(());
+    let (writer, read) = (
+        Arc::downgrade(&writer_lives),
+        (keys.clone(), values.clone()),
+    );
+    let attend = move || {
+        let q = noise(&[1, 1, 4, HEAD_DIM], 3, CPU)?;
+        while writer.strong_count() > 0 {
+            q.matmul(&read.0.t()?)?.matmul(&read.1)?;
+        }
+        Ok(())
+    };
+    let write = repeat(20, (&keys, &values), move |keys, values| {
         let _keep = &writer_lives;
         std::thread::sleep(Duration::from_millis(1));
-        shift.apply_in_place(q, k)
-    }));
-    finish_all(jobs)
+        shift.apply_in_place(keys, values)
+    });
+    finish_all(vec![Box::new(attend), write])?;
+    assert!(distance(&keys, &wanted.0) + distance(&values, &wanted.1) < 1e-4);
+    Ok(())
 }
 
 #[test]
