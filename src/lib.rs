@@ -36,6 +36,8 @@
 //! | rotate in place | [`Rotation::apply_in_place`] |
 //! | norm, rotate and fill a KV cache in one call | [`Rotation::run`], [`HeadNorm`], [`Destination`] |
 //! | move keys that are already rotated | [`RotaryEmbedding::shift`] |
+//! | speed up a model that calls `candle_nn::rotary_emb` | [`rotary_emb`] |
+//! | give a kernel of your own the angles | [`Rotation::cos_sin`] |
 //! | use a scheme that this crate lacks | [`Frequencies`], [`Rotation::from_cos_sin`] |
 //!
 //! The features `cuda` and `metal` add the GPU back ends, and switch on Candle's own.
@@ -51,6 +53,7 @@ mod operand;
 mod ops;
 mod pairing;
 pub mod positions;
+pub mod rotary_emb;
 mod rotation;
 
 pub use config::{ConfigReader, Note, NoteKind, Origin, RopeConfig, RopeParameters, Setting};

@@ -25,6 +25,26 @@ impl<'a> Operand<'a> {
         operand
     }
 
+    /// Takes a projection's output as it is: `[batch, tokens, heads * head_dim]` or
+    /// `[tokens, heads * head_dim]`, with any strides.
+    ///
+    /// Its new tensor has the heads split, in the rotation's [`HeadLayout`](crate::HeadLayout).
+    /// For one token, this and [`Destination::at`] save the views that cost more than the rotation.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{Operand, RopeConfig, RotaryEmbedding};
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &Device::Cpu)?;
+    /// let q = Tensor::ones((1, 5, 8 * 64), DType::F32, &Device::Cpu)?;
+    /// let [q] = rope.at(0..5)?.run([Operand::rotated(&q).with_heads(8)])?;
+    /// assert_eq!(q.dims(), [1, 8, 5, 64]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn with_heads(mut self, heads: usize) -> Self {
+        self.0.heads = Some(heads);
+        self
+    }
+
     /// Norms each head first.
     pub fn with_norm(mut self, norm: &'a HeadNorm) -> Self {
         self.0.norm = Some(&norm.0);
@@ -34,7 +54,7 @@ impl<'a> Operand<'a> {
     /// Writes the result into a tensor that exists, and makes no new one.
     pub fn to(mut self, destination: Destination<'a>) -> Self {
         (self.0.dst, self.0.slots) = (Some(destination.tensor), destination.slots);
-        self.0.scale = destination.scale;
+        (self.0.offset, self.0.scale) = (destination.offset, destination.scale);
         self
     }
 }
@@ -63,6 +83,7 @@ impl<'a> Operand<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Destination<'a> {
     tensor: &'a Tensor,
+    offset: Option<usize>,
     slots: Option<&'a Tensor>,
     scale: Option<f32>,
 }
@@ -70,11 +91,38 @@ pub struct Destination<'a> {
 impl<'a> Destination<'a> {
     /// A tensor of the operand's shape, with any strides: usually a narrowed view of a KV cache.
     /// The operand itself means in place.
+    ///
+    /// For an operand [with heads to split](Operand::with_heads), it may also have the shape that
+    /// the new tensor would.
     pub fn view(tensor: &'a Tensor) -> Self {
         Self {
             tensor,
+            offset: None,
             slots: None,
             scale: None,
+        }
+    }
+
+    /// A whole KV cache in the rotation's [`HeadLayout`](crate::HeadLayout), with any strides, of
+    /// which the tokens from `offset` on are written. They must fit, and the offset is the same in
+    /// every row of a batch.
+    ///
+    /// It is a place in the cache, which need not be the position that the tokens turn by.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{Destination, Operand, RopeConfig, RotaryEmbedding};
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &Device::Cpu)?;
+    /// let keys = Tensor::zeros((1, 2, 4096, 64), DType::F32, &Device::Cpu)?;
+    /// let k = Tensor::ones((1, 1, 2 * 64), DType::F32, &Device::Cpu)?;
+    /// let k = Operand::rotated(&k).with_heads(2).to(Destination::at(&keys, 100));
+    /// rope.at(100..101)?.run([k])?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn at(cache: &'a Tensor, offset: usize) -> Self {
+        Self {
+            offset: Some(offset),
+            ..Self::view(cache)
         }
     }
 

@@ -50,6 +50,17 @@ pub(crate) struct Source {
     pub other_cache: Option<Tensor>,
 }
 
+impl Source {
+    /// What only a rotation with rows of its own can get wrong.
+    fn check(&self, cache: &Tensor, jobs: &[Job], layout: HeadLayout) -> Result<()> {
+        if let (2.., Some(first)) = (self.angles.axis_count, jobs.first()) {
+            let [batch, _] = ops::counts(first, layout)?;
+            self.ids.check_batch(&self.angles, batch)?;
+        }
+        ops::protect_cache(cache, jobs)
+    }
+}
+
 impl Rotation {
     pub(crate) fn new(turn: Turn, table: Tensor, source: Option<Source>) -> Self {
         Self {
@@ -70,8 +81,12 @@ impl Rotation {
     ///
     /// `cos` and `sin` are `[tokens, pairs]` or `[batch, tokens, pairs]`, with one column for each
     /// pair, not the two that transformers keeps. The first `2 * pairs` of `head_dim` channels
-    /// turn. The values are copied, must be finite (which is checked on the CPU), and get no
-    /// gradient. [`inverse`](Self::inverse) needs `cos² + sin² = 1`.
+    /// turn. The values are copied, and must be finite, which is checked on the CPU.
+    /// [`inverse`](Self::inverse) needs `cos² + sin² = 1`.
+    ///
+    /// Angles that are `Var`s, or are computed from one, get gradients. Such a rotation runs as
+    /// several of Candle's own ops and takes no [`Destination`](crate::Destination). Make it again
+    /// after each step of the optimizer.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -99,12 +114,7 @@ impl Rotation {
                 cos.dims()
             ),
         };
-        if batch.saturating_mul(tokens).saturating_mul(pairs) > MAX_OWN_ANGLES {
-            bail!(
-                "rope: cos must have at most {MAX_OWN_ANGLES} entries, got {:?}",
-                cos.dims()
-            )
-        }
+        check_angle_count(cos)?;
         if !cos.dtype().is_float()
             || (sin.dims(), sin.dtype()) != (cos.dims(), cos.dtype())
             || !sin.device().same_device(cos.device())
@@ -118,12 +128,6 @@ impl Rotation {
                 sin.dims(),
                 sin.dtype(),
                 sin.device()
-            )
-        }
-        if cos.track_op() || sin.track_op() {
-            bail!(
-                "rope: cos and sin get no gradient, so they must not be Vars or be computed from \
-                 one; detach them"
             )
         }
         if pairing == Pairing::HalfSplitPerAxis {
@@ -173,11 +177,42 @@ impl Rotation {
         inverse
     }
 
+    /// The cosines and sines that this rotation applies, for a kernel of your own.
+    ///
+    /// They include the attention factor and the direction of the turn. Each is a new contiguous
+    /// `[tokens, pairs]` in `dtype`, or `[batch, tokens, pairs]` where each row of a batch has its
+    /// own positions, as `candle_nn::rotary_emb` takes them. A [`shift`](crate::RotaryEmbedding::shift)
+    /// by one number has one row, which serves every token.
+    ///
+    /// Your kernel still has to join the model's [`Pairing`], on the channels that the model turns.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{RopeConfig, RotaryEmbedding};
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &Device::Cpu)?;
+    /// let q = Tensor::ones((1, 8, 5, 64), DType::F32, &Device::Cpu)?;
+    /// let (cos, sin) = rope.at(100..105)?.cos_sin(q.dtype())?;
+    /// let q = candle_nn::rotary_emb::rope(&q, &cos, &sin)?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn cos_sin(&self, dtype: DType) -> Result<(Tensor, Tensor)> {
+        if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16 | DType::F64) {
+            bail!("rope: the dtype of cos and sin must be f32, bf16, f16 or f64, got {dtype:?}")
+        }
+        let (turn, table) = self.table_for(dtype)?;
+        let rows = turn.window.rows();
+        let table = table.narrow(2, rows.start, rows.len())?.squeeze(1)?;
+        // The product is a copy even for a scale of 1, so the caller holds no view of the cache.
+        let scaled = |index, scale: f64| (table.get(index)? * scale)?.to_dtype(dtype);
+        Ok((scaled(0, turn.cos_scale)?, scaled(1, turn.sin_scale)?))
+    }
+
     /// Does everything between the projections and attention: norms, rotates and stores one to three
     /// tensors, in one pass over memory and one launch on a GPU.
     ///
     /// The operands have one dtype, batch size and token count, and are in this rotation's
-    /// [`HeadLayout`]. Each gives back its new tensor, or else its [`Destination`](crate::Destination).
+    /// [`HeadLayout`] or are [flat](Operand::with_heads). Each gives back its new tensor, or else
+    /// the tensor of its [`Destination`](crate::Destination).
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -185,7 +220,7 @@ impl Rotation {
     /// # use candle_rope::{RopeConfig, RotaryEmbedding};
     /// # let device = Device::Cpu;
     /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &device)?;
-    /// # let projection = |heads| Tensor::ones((1, 5, heads, 64), DType::BF16, &device)?.transpose(1, 2);
+    /// # let projection = |heads: usize| Tensor::ones((1, 5, heads * 64), DType::BF16, &device);
     /// # let (q, k, v) = (projection(8)?, projection(2)?, projection(2)?);
     /// # let weight = || Tensor::ones(64, DType::BF16, &device);
     /// # let (q_weight, k_weight) = (weight()?, weight()?);
@@ -196,12 +231,15 @@ impl Rotation {
     /// let q_norm = HeadNorm::rms(&q_weight, 1e-6)?;
     /// let k_norm = HeadNorm::rms(&k_weight, 1e-6)?;
     ///
-    /// // In each layer, for 5 tokens that follow 100 others.
-    /// let (new_keys, new_values) = (keys.narrow(2, 100, 5)?, values.narrow(2, 100, 5)?);
-    /// let [q, _, _] = rope.at(100..105)?.run([
-    ///     Operand::rotated(&q).with_norm(&q_norm),
-    ///     Operand::rotated(&k).with_norm(&k_norm).to(Destination::view(&new_keys)),
-    ///     Operand::copied(&v).to(Destination::view(&new_values)),
+    /// // Once in each forward pass, here for 5 tokens that follow 100 others.
+    /// let rotation = rope.at(100..105)?;
+    ///
+    /// // In each layer, on the projections' outputs. q comes back as [1, 8, 5, 64].
+    /// let (to_keys, to_values) = (Destination::at(&keys, 100), Destination::at(&values, 100));
+    /// let [q, _, _] = rotation.run([
+    ///     Operand::rotated(&q).with_heads(8).with_norm(&q_norm),
+    ///     Operand::rotated(&k).with_heads(2).with_norm(&k_norm).to(to_keys),
+    ///     Operand::copied(&v).with_heads(2).to(to_values),
     /// ])?;
     /// # Ok::<(), candle_core::Error>(())
     /// ```
@@ -260,7 +298,7 @@ impl Rotation {
 
     /// Returns rotated q, and writes rotated k straight into `k_destination`, with no temporary.
     ///
-    /// `k_destination` has k's shape and dtype, and is usually a narrowed view of a KV cache. The
+    /// `k_destination` has k's shape, and is usually a narrowed view of a KV cache. The
     /// rules of [`Destination`](crate::Destination) hold for it.
     ///
     /// ```
@@ -299,11 +337,18 @@ impl Rotation {
     /// Guards the embedding's cache from these jobs, and picks the table for their dtype.
     #[inline]
     fn prepare(&self, jobs: &[Job]) -> Result<(Turn, &Tensor)> {
-        if let Some(cache) = self.source.as_ref().and_then(|s| s.other_cache.as_ref()) {
-            ops::protect_cache(cache, jobs)?;
+        if let Some(source) = &self.source
+            && let Some(cache) = &source.other_cache
+        {
+            source.check(cache, jobs, self.turn.layout)?;
         }
+        self.table_for(jobs.first().map_or(DType::F32, |job| job.src.dtype()))
+    }
+
+    #[inline]
+    fn table_for(&self, dtype: DType) -> Result<(Turn, &Tensor)> {
         let mut turn = self.turn;
-        if jobs.first().is_none_or(|job| job.src.dtype() != DType::F64) {
+        if dtype != DType::F64 {
             return Ok((turn, &self.table));
         }
         if let Window::Tokens { first, .. } = &mut turn.window {
@@ -324,6 +369,15 @@ impl Rotation {
         };
         Ok(self.table_f64.get_or_init(|| table))
     }
+}
+
+/// Refuses a table of the caller's own that is too large to copy.
+pub(crate) fn check_angle_count(cos: &Tensor) -> Result<()> {
+    let dims = cos.dims();
+    if dims.iter().copied().fold(1, usize::saturating_mul) > MAX_OWN_ANGLES {
+        bail!("rope: cos must have at most {MAX_OWN_ANGLES} entries, got {dims:?}")
+    }
+    Ok(())
 }
 
 /// Says in the op's terms which channels a pairing joins.

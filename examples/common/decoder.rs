@@ -30,18 +30,19 @@ impl BeforeAttention for Rotation {
         norms: Option<&[HeadNorm; 2]>,
         cache: &mut KvCache,
     ) -> Result<Tensor> {
-        let (tokens, head_dim) = (q.dim(1)?, cache.head_dim()?);
-        let heads = |x: Tensor| x.reshape((1, tokens, (), head_dim))?.transpose(1, 2);
-        let (q, k, v) = (heads(q)?, heads(k)?, heads(v)?);
+        let (kv_heads, head_dim) = (cache.keys.dim(1)?, cache.head_dim()?);
+        let (_, tokens, width) = q.dims3()?;
         let start = cache.grow(tokens)?;
-        let new_keys = cache.keys.narrow(2, start, tokens)?;
-        let new_values = cache.values.narrow(2, start, tokens)?;
 
-        // One call reads the transposed views. It normalises and rotates q in place, does the same
-        // to k on its way into the cache, and stores v.
-        let mut q = Operand::rotated(&q).to(Destination::view(&q));
-        let mut k = Operand::rotated(&k).to(Destination::view(&new_keys));
-        let v = Operand::copied(&v).to(Destination::view(&new_values));
+        // One call reads the projections as they are. It normalises and rotates q into the layout
+        // that attention wants, does the same to k on its way into the cache, and stores v.
+        let mut q = Operand::rotated(&q).with_heads(width / head_dim);
+        let mut k = Operand::rotated(&k)
+            .with_heads(kv_heads)
+            .to(Destination::at(&cache.keys, start));
+        let v = Operand::copied(&v)
+            .with_heads(kv_heads)
+            .to(Destination::at(&cache.values, start));
         if let Some([q_norm, k_norm]) = norms {
             (q, k) = (q.with_norm(q_norm), k.with_norm(k_norm));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::ops::{self, Angles, Ids, Turn, Window};
+use crate::ops::{self, Angles, Ids, Job, Turn, Window};
 use crate::positions::forms::Distance;
 use crate::rotation::{Source, channels};
 use crate::{Delta, Frequencies, HeadLayout, Pairing, Positions, RopeConfig, Rotation};
@@ -43,8 +43,9 @@ pub struct RotaryEmbedding {
 impl RotaryEmbedding {
     /// The embedding that `config` describes.
     ///
-    /// A config whose layers rotate differently is an error here, and goes to
-    /// [`LayerEmbeddings`](crate::LayerEmbeddings).
+    /// A config whose layers rotate differently is an error here. **One that leaves some layers
+    /// unrotated, as SmolLM3 and Llama 4 do, is accepted**, and using this embedding in those layers
+    /// is silently wrong. [`LayerEmbeddings`](crate::LayerEmbeddings) serves both kinds of model.
     pub fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
         Self::within(CACHE_BYTES, config, device)
     }
@@ -138,12 +139,14 @@ impl RotaryEmbedding {
         k: &Tensor,
         positions: impl Into<Positions<'a>>,
     ) -> Result<(Tensor, Tensor)> {
-        let tokens = ops::token_count("q", q, self.layout)?;
+        let job = Job::rotated("q", q);
+        let [batch, tokens] = ops::counts(&job, self.layout)?;
         let positions = positions.into().counting(tokens)?;
         let ids = self.check(&positions)?;
         // Before the rows are made, which for a wrong count could take gigabytes.
         if let Some(counts) = ids.counts() {
-            ops::check_positions("q", q, self.layout, counts)?;
+            ids.check_batch(&self.shared.angles, batch)?;
+            ops::check_positions(&job, self.layout, counts)?;
         }
         self.rotation(&positions, ids)?.apply(q, k)
     }
@@ -211,16 +214,22 @@ impl RotaryEmbedding {
         self.frequencies().attention_factor()
     }
 
-    /// The cached `cos(position * frequency)`, as f32 `[positions, pairs]`, without the attention
-    /// factor. Axial RoPE has no use for a cache, and holds position 0 alone.
+    /// The cached `cos(position * frequency)`, as f32 `[positions, pairs]`. Axial RoPE has no use
+    /// for a cache, and holds position 0 alone.
+    ///
+    /// **These are not the angles for a kernel of your own.** They lack the attention factor, which
+    /// YaRN and LongRoPE have, and the sign, and under `dynamic` and `longrope` they suit only a
+    /// short sequence. [`Rotation::cos_sin`] has all of that.
     ///
     /// This is a view of the cache that rotations read, so nothing may write into it.
     pub fn cos(&self) -> &Tensor {
         &self.shared.cos
     }
 
-    /// The cached sines, laid out as [`cos`](Self::cos) is. They are not negated for a model that
-    /// turns the other way.
+    /// The cached sines, laid out as [`cos`](Self::cos) is.
+    ///
+    /// **They lack the attention factor, and are not negated for a model that turns the other way.**
+    /// A kernel of your own needs [`Rotation::cos_sin`].
     pub fn sin(&self) -> &Tensor {
         &self.shared.sin
     }

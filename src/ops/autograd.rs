@@ -7,26 +7,33 @@ use candle_core::{
     Tensor, bail,
 };
 
-use super::{Job, Turn, storage, table_dtype};
+use super::output::into_tensor;
+use super::{Job, Table, Turn, table_dtype};
 
 /// Makes a tensor of `result`, which is what the op made of `job`.
 #[inline]
-pub(super) fn output(job: &Job, result: Storage, turn: &Turn, table: &Tensor) -> Result<Tensor> {
+pub(super) fn output(
+    job: &Job,
+    result: (Storage, Shape),
+    turn: &Turn,
+    table: Table,
+) -> Result<Tensor> {
     if !job.src.track_op() && !job.norm.is_some_and(|norm| norm.weight.track_op()) {
-        return Ok(storage::into_tensor(result, job.src.dims()));
+        return Ok(into_tensor(result));
     }
-    tracked(job, result, turn, table)
+    tracked(job, result.0, turn, table)
 }
 
 #[inline(never)]
-fn tracked(job: &Job, result: Storage, turn: &Turn, table: &Tensor) -> Result<Tensor> {
+fn tracked(job: &Job, result: Storage, turn: &Turn, table: Table) -> Result<Tensor> {
+    let (src, table) = (job.split_source(turn.layout)?, table.joined(turn.window)?);
     let rotated = Rotated {
         result: Mutex::new(Some(result)),
-        turn: job.turns.then(|| (*turn, table.clone())),
+        turn: job.turns.then_some((*turn, table)),
     };
     match job.norm {
-        None => job.src.apply_op1(rotated),
-        Some(norm) => job.src.apply_op2(
+        None => src.apply_op1(rotated),
+        Some(norm) => src.apply_op2(
             &norm.weight,
             Normed {
                 rotated,

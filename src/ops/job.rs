@@ -1,6 +1,8 @@
 //! What a caller asks of the op.
 
-use candle_core::{DType, Tensor};
+use std::ops::Range;
+
+use candle_core::{D, DType, Result, Tensor};
 
 use crate::HeadLayout;
 
@@ -16,6 +18,53 @@ pub(crate) struct Channels {
     pub block_pairs: usize,
 }
 
+/// The cosines and sines of a call, with one column for each pair.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Table<'a> {
+    /// Contiguous `[2, batch or 1, rows, pairs]`: cosines, then sines.
+    Joined(&'a Tensor),
+    /// Both contiguous, and both `[rows, pairs]` or `[batch, rows, pairs]`.
+    Apart { cos: &'a Tensor, sin: &'a Tensor },
+}
+
+impl<'a> From<&'a Tensor> for Table<'a> {
+    fn from(table: &'a Tensor) -> Self {
+        Self::Joined(table)
+    }
+}
+
+impl<'a> Table<'a> {
+    /// The tensor that holds the cosines, and the one that holds the sines.
+    #[inline(always)]
+    pub(super) fn tensors(self) -> [&'a Tensor; 2] {
+        match self {
+            Self::Joined(table) => [table; 2],
+            Self::Apart { cos, sin } => [cos, sin],
+        }
+    }
+
+    /// Whether the angles are tracked for gradients.
+    #[inline(always)]
+    pub(super) fn is_learned(self) -> bool {
+        self.tensors().iter().any(|tensor| tensor.track_op())
+    }
+
+    /// A joined table, in f32 or f64, that serves `window`.
+    pub fn joined(self, window: Window) -> Result<Tensor> {
+        let (cos, sin) = match self {
+            Self::Joined(table) => return Ok(table.clone()),
+            Self::Apart { cos, sin } => (cos, sin),
+        };
+        let rows = |x: &Tensor| x.narrow(D::Minus2, 0, window.rows().end);
+        let table = Tensor::stack(&[rows(cos)?, rows(sin)?], 0)?;
+        let table = table.to_dtype(table_dtype(cos.dtype()))?.contiguous()?;
+        match table.rank() {
+            3 => table.unsqueeze(1),
+            _ => Ok(table),
+        }
+    }
+}
+
 /// The rows of a table that tokens read.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Window {
@@ -23,6 +72,15 @@ pub(crate) enum Window {
     Tokens { first: usize, count: usize },
     /// Every token reads row 0.
     Broadcast,
+}
+
+impl Window {
+    pub fn rows(self) -> Range<usize> {
+        match self {
+            Self::Tokens { first, count } => first..first.saturating_add(count),
+            Self::Broadcast => 0..1,
+        }
+    }
 }
 
 /// What all operands of a call have in common, apart from the table.
@@ -60,10 +118,14 @@ pub(crate) struct Job<'a> {
     /// The argument's name, for errors.
     pub name: &'static str,
     pub src: &'a Tensor,
+    /// With this, `src` is flat: its last dimension holds so many heads.
+    pub heads: Option<usize>,
     pub norm: Option<&'a Norm>,
     pub turns: bool,
     /// `None` asks for a new tensor. May be `src` itself.
     pub dst: Option<&'a Tensor>,
+    /// With this, `dst` is a longer cache, and is written from this token on.
+    pub offset: Option<usize>,
     /// With these, `dst` is a paged cache.
     pub slots: Option<&'a Tensor>,
     /// What each value is divided by on its way into an F8E4M3 `dst`.
@@ -76,9 +138,11 @@ impl<'a> Job<'a> {
         Self {
             name,
             src,
+            heads: None,
             norm: None,
             turns: true,
             dst: None,
+            offset: None,
             slots: None,
             scale: None,
         }
@@ -93,7 +157,24 @@ impl<'a> Job<'a> {
 
     /// Whether the destination is the very tensor that is read.
     pub(super) fn is_in_place(&self) -> bool {
-        self.slots.is_none() && self.dst.is_some_and(|dst| dst.id() == self.src.id())
+        self.slots.is_none()
+            && self.offset.is_none()
+            && self.dst.is_some_and(|dst| dst.id() == self.src.id())
+    }
+
+    /// The source with a dimension for its heads, as its new tensor has. The job has been checked.
+    pub(super) fn split_source(&self, layout: HeadLayout) -> Result<Tensor> {
+        let (Some(heads), Some((width, outer))) = (self.heads, self.src.dims().split_last()) else {
+            return Ok(self.src.clone());
+        };
+        let split = self
+            .src
+            .reshape([outer, &[heads, width / heads]].concat())?;
+        match (layout, outer.len()) {
+            (HeadLayout::TokensFirst, _) => Ok(split),
+            (HeadLayout::HeadsFirst, 1) => split.unsqueeze(0)?.transpose(1, 2),
+            (HeadLayout::HeadsFirst, _) => split.transpose(1, 2),
+        }
     }
 
     /// What errors call the destination.

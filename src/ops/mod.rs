@@ -11,11 +11,14 @@ mod error;
 mod job;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;
+mod learned;
 mod lock;
 #[cfg(feature = "metal")]
 mod metal;
+mod output;
 mod overlap;
 mod plan;
+mod portable;
 #[cfg(test)]
 mod reference;
 mod storage;
@@ -23,46 +26,53 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use candle_core::{DType, Device, Result, Storage, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
-pub(crate) use job::{Channels, Job, Norm, Turn, Window, table_dtype};
-use plan::{Plan, buffer};
-pub(crate) use plan::{check_positions, protect_cache, token_count};
+pub(crate) use job::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
+use output::Output;
+use plan::{Format, Plan, buffer};
+pub(crate) use plan::{check_positions, counts, protect_cache};
 use storage::Buffers;
 use table::TablePlan;
 pub(crate) use table::{Angles, Ids};
 
 /// Norms, rotates and stores up to three tensors in one launch, and returns each job's destination.
-///
-/// `table` is contiguous `[2, batch or 1, rows, pairs]`: cosines, then sines.
 #[inline]
-pub(crate) fn rotate<const N: usize>(
+pub(crate) fn rotate<'a, const N: usize>(
     turn: &Turn,
-    table: &Tensor,
+    table: impl Into<Table<'a>>,
     jobs: [Job; N],
 ) -> Result<[Tensor; N]> {
+    let table = table.into();
+    if table.is_learned() {
+        let results = learned::rotate(turn, table, &jobs)?;
+        return Ok(std::array::from_fn(|i| results[i].clone()));
+    }
     let mut new = [const { None }; N];
     check_and_run(turn, table, &jobs, &mut new)?;
-    outputs(turn, table, &jobs, &mut new)
+    // SAFETY: the back end has succeeded.
+    unsafe { outputs(turn, table, &jobs, &mut new) }
 }
 
 /// [`rotate`] for jobs that all have destinations, which spares one token the cost of returning them.
 #[inline]
 pub(crate) fn write<const N: usize>(turn: &Turn, table: &Tensor, jobs: [Job; N]) -> Result<()> {
-    check_and_run(turn, table, &jobs, &mut [const { None }; N])
+    check_and_run(turn, table.into(), &jobs, &mut [const { None }; N])
 }
 
 /// [`rotate`] on a back end of the test's choice.
 #[cfg(test)]
-fn rotate_with<const N: usize>(
+fn rotate_with<'a, const N: usize>(
     turn: &Turn,
-    table: &Tensor,
+    table: impl Into<Table<'a>>,
     jobs: [Job; N],
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<[Tensor; N]> {
     let mut new = [const { None }; N];
+    let table = table.into();
     check_and_run_with(turn, table, &jobs, &mut new, back_end)?;
-    outputs(turn, table, &jobs, &mut new)
+    // SAFETY: the back end has succeeded.
+    unsafe { outputs(turn, table, &jobs, &mut new) }
 }
 
 /// Leaves in `new` the storage of each job that has no destination.
@@ -71,16 +81,16 @@ fn rotate_with<const N: usize>(
 /// matmuls each further line of code is a miss in the cache.
 fn check_and_run(
     turn: &Turn,
-    table: &Tensor,
+    table: Table,
     jobs: &[Job],
-    new: &mut [Option<Storage>],
+    new: &mut [Option<Output>],
 ) -> Result<()> {
     check_and_run_with(turn, table, jobs, new, |plan, buffers| {
         let converts = |x: &plan::OperandPlan| x.dst_format != plan::Stored::Float(plan.format);
         if plan.operands.iter().any(converts) {
             bail!("rope: no back end stores into another dtype yet")
         }
-        match table.device() {
+        match table.tensors()[0].device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => cuda::rotate(device, &cuda::LIMITS, plan, buffers),
@@ -94,15 +104,18 @@ fn check_and_run(
 #[inline(always)]
 fn check_and_run_with(
     turn: &Turn,
-    table: &Tensor,
+    table: Table,
     jobs: &[Job],
-    new: &mut [Option<Storage>],
+    new: &mut [Option<Output>],
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<()> {
     let plan = Plan::new(turn, table, jobs)?;
     let mut buffers = Buffers::new();
-    buffers.read(buffer::TABLE, table);
-    buffers.reread(buffer::SIN, buffer::TABLE);
+    buffers.read(buffer::TABLE, table.tensors()[0]);
+    match table {
+        Table::Joined(_) => buffers.reread(buffer::SIN, buffer::TABLE),
+        Table::Apart { sin, .. } => buffers.read(buffer::SIN, sin),
+    }
     for (i, (job, new)) in jobs.iter().zip(new).enumerate() {
         let src = job.src;
         buffers.read(buffer::SRC[i], src);
@@ -110,9 +123,9 @@ fn check_and_run_with(
             Some(_) if job.is_in_place() => buffers.overwrite(buffer::DST[i], buffer::SRC[i]),
             Some(dst) => buffers.write(buffer::DST[i], dst),
             None => {
-                // SAFETY: it becomes a tensor only after the back end has written every element.
-                let storage = unsafe { storage::allocate(src.dims(), src.dtype(), src.device())? };
-                buffers.fill(buffer::DST[i], new.insert(storage));
+                let shape = plan.new_shape(i, job, turn.layout);
+                let output = Output::new(shape, plan.format, src.device())?;
+                buffers.fill(buffer::DST[i], new.insert(output));
             }
         }
         if let Some(norm) = job.norm {
@@ -130,19 +143,22 @@ fn check_and_run_with(
     back_end(&plan, &mut buffers)
 }
 
+/// # Safety
+///
+/// A back end must have written all of `new`.
 #[inline]
-fn outputs<const N: usize>(
+unsafe fn outputs<const N: usize>(
     turn: &Turn,
-    table: &Tensor,
+    table: Table,
     jobs: &[Job; N],
-    new: &mut [Option<Storage>; N],
+    new: &mut [Option<Output>; N],
 ) -> Result<[Tensor; N]> {
     let mut status = Ok(());
     let outputs = std::array::from_fn(|i| {
         let job = &jobs[i];
-        let made = new[i]
-            .take()
-            .map(|storage| autograd::output(job, storage, turn, table));
+        // SAFETY: the caller's contract.
+        let written = new[i].take().map(|new| unsafe { new.assume_written() });
+        let made = written.map(|written| autograd::output(job, written, turn, table));
         let made = made.and_then(|made| made.map_err(|error| status = Err(error)).ok());
         made.unwrap_or_else(|| job.dst.unwrap_or(job.src).clone())
     });
@@ -168,14 +184,13 @@ fn table_with(
     device: &Device,
     back_end: impl FnOnce(&TablePlan, &mut Buffers) -> Result<()>,
 ) -> Result<Tensor> {
-    if !matches!(dtype, DType::F32 | DType::F64) {
+    let Some(format @ (Format::F32 | Format::F64)) = Format::of(dtype) else {
         bail!("rope: a table must be f32 or f64, got {dtype:?}")
-    }
+    };
     let plan = TablePlan::new(angles, ids, device)?;
     let dims = [2, plan.batch, plan.tokens, plan.pairs];
 
-    // SAFETY: it becomes a tensor only after the back end has written every element.
-    let mut table = unsafe { storage::allocate(&dims, dtype, device)? };
+    let mut table = Output::new(Shape::from(&dims), format, device)?;
     let mut buffers = Buffers::new();
     buffers.fill(table::buffer::TABLE, &mut table);
     if let Some(tensor) = ids.tensor() {
@@ -186,7 +201,8 @@ fn table_with(
         back_end(&plan, &mut buffers)?;
     }
     drop(buffers);
-    Ok(storage::into_tensor(table, &dims))
+    // SAFETY: the back end has succeeded, or there is no element.
+    Ok(output::into_tensor(unsafe { table.assume_written() }))
 }
 
 /// Candle can have a GPU back end switched on while this crate does not.

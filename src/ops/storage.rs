@@ -1,17 +1,16 @@
-//! Locks, allocates and tells apart the storage behind the tensors of one launch.
+//! Locks and tells apart the storage behind the tensors of one launch.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::time::Duration;
 
-use candle_core::backend::BackendDevice;
-use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Result, Storage, StorageMutRef, StorageRef, Tensor};
+use candle_core::{Result, Storage, StorageMutRef, StorageRef, Tensor};
 use parking_lot::RwLock;
 
 use super::cpu;
 use super::error::refuse;
 use super::lock::lock_of;
+use super::output::Output;
 
 /// The most buffers that a launch has.
 pub(super) const BUFFERS: usize = super::plan::buffer::COUNT + 1;
@@ -119,9 +118,9 @@ impl<'a> Buffers<'a> {
         self.owner[buffer] = self.owner[other];
     }
 
-    /// Fills an output from [`allocate`].
     #[inline(always)]
-    pub fn fill(&mut self, buffer: usize, storage: &'a mut Storage) {
+    pub fn fill(&mut self, buffer: usize, output: &'a mut Output) {
+        let storage = output.unwritten();
         (self.owner[buffer], self.held[self.count]) = (self.count, Some(Held::New(storage)));
         self.count += 1;
     }
@@ -289,36 +288,4 @@ impl Request<'_> {
         }
         Ok(())
     }
-}
-
-/// Storage that is not initialised.
-///
-/// # Safety
-///
-/// Every element must be written before it is read.
-pub(super) unsafe fn allocate(dims: &[usize], dtype: DType, device: &Device) -> Result<Storage> {
-    let bytes = dims.iter().try_fold(dtype.size_in_bytes(), |bytes, &dim| {
-        bytes.checked_mul(dim.max(1))
-    });
-    if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
-        refuse!("rope: a {dtype:?} tensor of shape {dims:?} does not fit in memory")
-    }
-    let len: usize = dims.iter().product();
-    // GPU allocators may refuse zero bytes.
-    let at_least_one = || len.max(1).into();
-    // SAFETY: the caller's contract.
-    unsafe {
-        Ok(match device {
-            Device::Cpu => Storage::Cpu(cpu::allocate(len, dtype)?),
-            Device::Cuda(device) => Storage::Cuda(device.alloc_uninit(&at_least_one(), dtype)?),
-            Device::Metal(_) if dtype == DType::F64 => refuse!("rope: Metal has no f64"),
-            Device::Metal(device) => Storage::Metal(device.alloc_uninit(&at_least_one(), dtype)?),
-        })
-    }
-}
-
-/// A contiguous tensor that records no gradient.
-#[inline]
-pub(super) fn into_tensor(storage: Storage, dims: &[usize]) -> Tensor {
-    Tensor::from_storage(storage, dims, BackpropOp::none(), false)
 }

@@ -23,7 +23,7 @@ pub(crate) struct Angles {
     pub(super) coarse: Vec<u64>,
     pub(super) axes: Vec<usize>,
     /// One more than the largest of `axes`.
-    pub(super) axis_count: usize,
+    pub axis_count: usize,
 }
 
 impl Angles {
@@ -68,6 +68,23 @@ impl Ids {
                 _ => None,
             },
         }
+    }
+
+    /// Refuses `[axes, tokens]`, which reads as a batch, unless that is the size of the batch.
+    pub fn check_batch(&self, angles: &Angles, batch: usize) -> Result<()> {
+        if let Self::Tensor(ids) = self
+            && let &[rows, tokens] = ids.dims()
+            && rows == angles.axis_count
+            && ![1, batch].contains(&rows)
+        {
+            bail!(
+                "rope: position ids of two dimensions are [batch, tokens], and must have 1 row or \
+                 one for each of the {batch} in the batch, got {:?}; if the rows are the {rows} \
+                 axes, they need a batch dimension, as [{rows}, 1, {tokens}]",
+                ids.dims()
+            )
+        }
+        Ok(())
     }
 
     pub(super) fn tensor(&self) -> Option<&Tensor> {

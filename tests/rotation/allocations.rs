@@ -68,6 +68,18 @@ fn only_new_tensors_allocate() -> Result<()> {
             0
         );
 
+        let (flat, whole) = (
+            noise(&[1, tokens, 8 * HEAD_DIM], 5, CPU)?,
+            noise(&[1, 8, 300, HEAD_DIM], 6, CPU)?,
+        );
+        let step = [Operand::rotated(&flat)
+            .with_heads(8)
+            .to(Destination::at(&whole, 7))];
+        assert_eq!(
+            bytes_allocated(|| rope.at(0..tokens)?.run(step).map(drop))?,
+            0
+        );
+
         let new_q = 4 * q.elem_count();
         let into = bytes_allocated(|| rope.at(0..tokens)?.apply_into(&q, &k, &cache).map(drop))?;
         assert!(

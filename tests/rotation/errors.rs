@@ -83,6 +83,11 @@ fn positions() -> Result<()> {
         &["finite", "NaN"],
     );
     assert_refused(rope.at(Var::new(&[1f32], CPU)?.as_tensor()), &["detach"]);
+    let (by_axis, q) = (ids(&[3, 5], DType::U32), heads(&[1, 2, 5, HEAD_DIM]));
+    let mentions = ["got [3, 5]", "need a batch dimension, as [3, 1, 5]"];
+    assert_refused(mrope.apply(&q, &q, &by_axis), &mentions);
+    assert_refused(mrope.at(&by_axis)?.apply_one(&q), &mentions);
+    assert_refused(rope.at(&by_axis)?.apply_one(&q), &["1 row", "got 3"]);
     assert_refused(rope.pinned(0), &["at least 1"]);
     assert_refused(embedding(DYNAMIC, CPU)?.shift(1), &["pinned"]);
 
@@ -120,13 +125,14 @@ fn own_tables_and_frequencies() -> Result<()> {
         rotation(&(&table * f64::NAN)?, 16, Pairing::HalfSplit),
         &["finite"],
     );
+    let learned = rotation(
+        Var::from_tensor(&table)?.as_tensor(),
+        16,
+        Pairing::HalfSplit,
+    )?;
     assert_refused(
-        rotation(
-            Var::from_tensor(&table)?.as_tensor(),
-            16,
-            Pairing::HalfSplit,
-        ),
-        &["detach"],
+        learned.apply_one_in_place(&heads(&[1, 2, 3, 16])),
+        &["cos and sin", "Var"],
     );
 
     let uneven = Frequencies::new(vec![1.0; 3])?.with_axes(vec![0, 0, 1])?;

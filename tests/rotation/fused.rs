@@ -180,7 +180,7 @@ fn bad_slots_are_refused_before_anything_is_written() -> Result<()> {
             ["overlap", "itself"],
         ),
         (cache.narrow(1, 0, 0)?, ["below 0", "got 0"]),
-        (cache.to_dtype(DType::F16)?, ["dtype", "F16"]),
+        (cache.to_dtype(DType::I64)?, ["must be f32", "I64"]),
     ] {
         assert_refused(run(&cache, &good), &mentions);
     }

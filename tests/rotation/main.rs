@@ -3,7 +3,10 @@
 //! Inputs are made and results are compared on the CPU, so a device needs no kernel but ours.
 
 mod allocations;
+mod caches;
+mod drop_in;
 mod errors;
+mod flat;
 mod fused;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod gpu;

@@ -29,7 +29,7 @@ mod wasm;
 mod x86;
 
 pub(super) use level::Level;
-pub(super) use memory::{allocate, len};
+pub(super) use memory::len;
 pub(super) use rotate::rotate;
 #[cfg(test)]
 pub(super) use threads::PARALLEL_BYTES;

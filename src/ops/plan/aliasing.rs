@@ -49,7 +49,7 @@ impl Plan {
                 _ => refusal(&jobs[i], dst, overlap, &format!("{part}{name}")),
             }
         };
-        if shares(buffer::TABLE) {
+        if shares(buffer::TABLE) || shares(buffer::SIN) {
             return refusal(&jobs[i], dst, Overlap::Yes, CACHE);
         }
         for (j, (job, other)) in jobs.iter().zip(&self.operands).enumerate() {

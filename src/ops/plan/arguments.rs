@@ -2,14 +2,15 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Format, NormPlan, OPERANDS, OperandPlan, Pages, Plan, Stored, Strides};
-use crate::HeadLayout;
+use super::shapes::{check_positions, describe, describe_layout};
+use super::{Checked, Format, NormPlan, OPERANDS, Plan, Stored};
 use crate::ops::error::refuse;
-use crate::ops::{Channels, Job, Norm, Turn, Window, table_dtype};
+use crate::ops::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
 
 impl Plan {
     #[inline]
-    pub fn new(turn: &Turn, table: &Tensor, jobs: &[Job]) -> Result<Self> {
+    pub fn new<'a>(turn: &Turn, table: impl Into<Table<'a>>, jobs: &[Job]) -> Result<Self> {
+        let table = table.into();
         if !(1..=OPERANDS).contains(&jobs.len()) {
             refuse!("rope: `run` takes 1 to 3 operands, got {}", jobs.len())
         }
@@ -23,7 +24,7 @@ impl Plan {
             )
         };
 
-        let mut plan = Self {
+        let mut plan = Checked {
             format,
             operands: Default::default(),
             batch: 0,
@@ -50,8 +51,8 @@ impl Plan {
                     src.dtype()
                 )
             }
-            check_device("", name, src, table)?;
-            let (dims, strides) = describe(name, src, turn.layout)?;
+            check_device("", name, src, table.tensors()[0])?;
+            let (dims, strides) = describe(name, src, job.heads, turn.layout)?;
             operand.channels = channels(job, dims[3], turn)?;
             if std::ptr::eq(job, first) {
                 (plan.batch, plan.tokens) = (dims[0], dims[2]);
@@ -60,7 +61,7 @@ impl Plan {
                     "rope: {} and {name} must have the same batch size and token count as {}, got \
                      {:?} and {:?}",
                     first.name,
-                    describe_layout(turn.layout),
+                    describe_layout(job.heads, turn.layout),
                     first.src.dims(),
                     src.dims()
                 )
@@ -73,97 +74,67 @@ impl Plan {
             }
             operand.set_destination(job, dims, turn.layout)?;
         }
+        if table.is_learned()
+            && let Some(job) = jobs.iter().find(|job| job.dst.is_some())
+        {
+            refuse!(
+                "rope: writing {} into an existing tensor records no gradient, so cos and sin must \
+                 not be Vars or be computed from one; a new tensor, as from `apply`, does record it",
+                job.name
+            )
+        }
+        let mut plan = Self(plan);
         plan.set_table(turn, table, first)?;
         Ok(plan)
     }
 
     /// Checks that the table has a row for each token of the `first` job.
     #[inline(always)]
-    fn set_table(&mut self, turn: &Turn, table: &Tensor, first: &Job) -> Result<()> {
-        let (batch, tokens, pairs) = (self.batch, self.tokens, turn.channels.pairs);
-        let &[planes, table_batch, rows, table_pairs] = table.dims() else {
-            refuse!(
-                "rope: a table must have 4 dimensions, got {:?}",
-                table.dims()
-            )
+    fn set_table(&mut self, turn: &Turn, table: Table, first: &Job) -> Result<()> {
+        let [cos, sin] = table.tensors();
+        let (is_joined, [table_batch, rows, pairs]) = match (table, cos.dims()) {
+            (Table::Joined(_), &[2, batch, rows, pairs]) => (true, [batch, rows, pairs]),
+            (Table::Apart { .. }, &[rows, pairs]) => (false, [1, rows, pairs]),
+            (Table::Apart { .. }, &[batch, rows, pairs]) => (false, [batch, rows, pairs]),
+            (_, dims) => refuse!("rope: {dims:?} is not the shape of a table"),
         };
-        let (first_row, rows_read, positions, table_token_stride) = match turn.window {
-            Window::Tokens { first, count } => (first, count, count, pairs),
-            Window::Broadcast => (0, 1, tokens, 0),
-        };
-        if (planes, table_pairs) != (2, pairs)
-            || rows_read > rows.saturating_sub(first_row)
-            || table.dtype() != table_dtype(first.src.dtype())
-            || !table.is_contiguous()
+        // Only the GPU kernels read angles of 16 bits.
+        if cos.dtype() == first.src.dtype() && !cos.device().is_cpu() {
+            self.0.table_format = self.format;
+        } else if cos.dtype() != table_dtype(first.src.dtype()) {
+            refuse!("rope: {} cannot take a {:?} table", first.name, cos.dtype())
+        }
+        let read = turn.window.rows();
+        if pairs != turn.channels.pairs
+            || read.len() > rows.saturating_sub(read.start)
+            || !cos.is_contiguous()
+            || !(is_joined || are_alike(cos, sin))
         {
-            refuse!("rope: {turn:?} cannot read the table {:?}", table.layout())
+            refuse!("rope: {turn:?} cannot read the table {:?}", cos.layout())
         }
-        if positions != tokens || (table_batch != 1 && table_batch != batch) {
-            check_positions(first.name, first.src, turn.layout, [table_batch, positions])?;
+        let (positions, token_stride) = match turn.window {
+            Window::Tokens { count, .. } => (count, pairs),
+            Window::Broadcast => (self.tokens, 0),
+        };
+        if positions != self.tokens || (table_batch != 1 && table_batch != self.batch) {
+            check_positions(first, turn.layout, [table_batch, positions])?;
         }
-        self.cos_offset = table.layout().start_offset() + first_row * pairs;
-        self.sin_offset = self.cos_offset + table_batch * rows * pairs;
-        self.table_batch_stride = if table_batch == 1 { 0 } else { rows * pairs };
-        self.table_token_stride = table_token_stride;
+        let first_row = |x: &Tensor| x.layout().start_offset() + read.start * pairs;
+        let plan = &mut self.0;
+        plan.cos_offset = first_row(cos);
+        plan.sin_offset = first_row(sin) + usize::from(is_joined) * table_batch * rows * pairs;
+        plan.table_batch_stride = if table_batch == 1 { 0 } else { rows * pairs };
+        plan.table_token_stride = token_stride;
         Ok(())
     }
 }
 
-impl OperandPlan {
-    /// Sets `dst` and `pages` for a source whose sizes are `dims`. A new tensor is contiguous.
-    #[inline(always)]
-    fn set_destination(&mut self, job: &Job, dims: [usize; 4], layout: HeadLayout) -> Result<()> {
-        let Some(dst) = job.dst else {
-            let [_, heads, tokens, dim] = dims;
-            let (head, token) = match layout {
-                HeadLayout::HeadsFirst => (tokens * dim, dim),
-                HeadLayout::TokensFirst => (dim, heads * dim),
-            };
-            self.dst = Strides::new(0, dims, [heads * tokens * dim, head, token, 1]);
-            return Ok(());
-        };
-        check_untracked("", job.name, job.src)?;
-        if let Some(norm) = job.norm {
-            check_untracked("the norm weight of ", job.name, &norm.weight)?;
-        }
-        if dst.dtype() != job.src.dtype() || job.scale.is_some() {
-            self.dst_format = stored(job, dst.dtype())?;
-        }
-        if job.is_in_place() {
-            self.dst = self.src;
-            return Ok(());
-        }
-        let (name, src) = (job.name, job.src);
-        check_untracked("the destination of ", name, dst)?;
-        check_device("the destination of ", name, dst, src)?;
-        if let Some(slots) = job.slots {
-            return self.set_pages(job, dims, dst, slots);
-        } else if dst.dims().iter().eq(src.dims()) {
-            self.dst = describe(name, dst, layout)?.1;
-        } else {
-            refuse!(
-                "rope: the destination must have the shape of {name}, {:?}, got {:?}",
-                src.dims(),
-                dst.dims()
-            )
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn set_pages(
-        &mut self,
-        job: &Job,
-        dims: [usize; 4],
-        cache: &Tensor,
-        slots: &Tensor,
-    ) -> Result<()> {
-        check_device("the slots of ", job.name, slots, job.src)?;
-        check_countable("the paged cache", cache.dims())?;
-        let (pages, strides) = Pages::new(job.name, dims, cache, slots)?;
-        (self.pages, self.dst) = (Some(pages), strides);
-        Ok(())
-    }
+/// Whether `sin` can be read as the contiguous `cos` is.
+#[inline(never)]
+fn are_alike(cos: &Tensor, sin: &Tensor) -> bool {
+    (sin.dims(), sin.dtype()) == (cos.dims(), cos.dtype())
+        && sin.is_contiguous()
+        && sin.device().same_device(cos.device())
 }
 
 impl Channels {
@@ -190,37 +161,6 @@ impl Channels {
     }
 }
 
-pub(crate) fn token_count(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<usize> {
-    let ([_, _, tokens, _], _) = describe(name, tensor, layout)?;
-    Ok(tokens)
-}
-
-/// Refuses `rows` rows of `positions` positions unless they fit the tokens of `tensor`.
-#[inline(never)]
-pub(crate) fn check_positions(
-    name: &str,
-    tensor: &Tensor,
-    layout: HeadLayout,
-    [rows, positions]: [usize; 2],
-) -> Result<()> {
-    let ([batch, _, tokens, _], _) = describe(name, tensor, layout)?;
-    if positions != tokens {
-        refuse!(
-            "rope: there must be one position for each token, got {positions} positions, and \
-             {tokens} tokens in {name} {:?} read as {}",
-            tensor.dims(),
-            describe_layout(layout)
-        )
-    }
-    if rows != 1 && rows != batch {
-        refuse!(
-            "rope: the positions must have 1 row or one for each of the {batch} in the batch of \
-             {name}, got {rows}"
-        )
-    }
-    Ok(())
-}
-
 #[inline(always)]
 fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
     if !job.turns {
@@ -232,6 +172,14 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
         });
     }
     if head_dim != turn.channels.head_dim {
+        if let Some(heads) = job.heads {
+            refuse!(
+                "rope: the last dimension of {} must be {heads} heads of head_dim = {}, got {:?}",
+                job.name,
+                turn.channels.head_dim,
+                job.src.dims()
+            )
+        }
         refuse!(
             "rope: the last dimension of {} must be head_dim = {}, got {:?}",
             job.name,
@@ -240,30 +188,6 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
         )
     }
     Ok(turn.channels)
-}
-
-/// How a destination of `dtype` takes the result of `job`.
-#[inline(never)]
-fn stored(job: &Job, dtype: DType) -> Result<Stored> {
-    let name = job.name;
-    match (Format::of(dtype), job.scale) {
-        (Some(format), None) => Ok(Stored::Float(format)),
-        (Some(_), Some(scale)) => refuse!(
-            "rope: only an F8E4M3 destination takes a scale, got {scale} for the destination of \
-             {name}, which is {dtype:?}"
-        ),
-        (None, _) if dtype != DType::F8E4M3 => refuse!(
-            "rope: the destination of {name} must be f32, bf16, f16, f64 or F8E4M3, got {dtype:?}"
-        ),
-        (None, Some(scale)) if scale.is_finite() && scale > 0.0 => Ok(Stored::F8E4M3 { scale }),
-        (None, Some(scale)) => refuse!(
-            "rope: the scale of the destination of {name} must be finite and positive, got {scale}"
-        ),
-        (None, None) => refuse!(
-            "rope: the destination of {name} is F8E4M3, so it needs a scale from \
-             `Destination::with_scale`, got none"
-        ),
-    }
 }
 
 #[inline(never)]
@@ -292,64 +216,14 @@ fn check_norm(job: &Job, norm: &Norm, head_dim: usize) -> Result<NormPlan> {
     })
 }
 
-fn describe_layout(layout: HeadLayout) -> &'static str {
-    match layout {
-        HeadLayout::HeadsFirst => "[batch, heads, tokens, head_dim]",
-        HeadLayout::TokensFirst => "[batch, tokens, heads, head_dim] or [tokens, heads, head_dim]",
-    }
-}
-
-/// A tensor's sizes as `[batch, heads, tokens, head_dim]`, and its strides.
-#[inline(never)]
-fn describe(name: &str, tensor: &Tensor, layout: HeadLayout) -> Result<([usize; 4], Strides)> {
-    let reorder = |values: &[usize], missing_batch| match (layout, values) {
-        (HeadLayout::HeadsFirst, &[b, h, t, d]) | (HeadLayout::TokensFirst, &[b, t, h, d]) => {
-            Some([b, h, t, d])
-        }
-        (HeadLayout::TokensFirst, &[t, h, d]) => Some([missing_batch, h, t, d]),
-        _ => None,
-    };
-    let (Some(dims), Some(strides)) = (reorder(tensor.dims(), 1), reorder(tensor.stride(), 0))
-    else {
-        refuse!(
-            "rope: {name} must be {} under HeadLayout::{layout:?}, got {:?}",
-            describe_layout(layout),
-            tensor.dims()
-        )
-    };
-    check_countable(name, &dims)?;
-    let offset = tensor.layout().start_offset();
-    Ok((dims, Strides::new(offset, dims, strides)))
-}
-
-#[inline(always)]
-fn check_countable(name: &str, dims: &[usize]) -> Result<()> {
-    let times = |count: usize, &dim: &usize| count.checked_mul(dim.max(1));
-    if dims.iter().try_fold(1, times).is_none() {
-        refuse!("rope: {name} has too many elements to count: {dims:?}")
-    }
-    Ok(())
-}
-
 /// Errors call `tensor` by `part` and then `name`. `placed` is on the rotation's device.
 #[inline(always)]
-fn check_device(part: &str, name: &str, tensor: &Tensor, placed: &Tensor) -> Result<()> {
+pub(super) fn check_device(part: &str, name: &str, tensor: &Tensor, placed: &Tensor) -> Result<()> {
     if !tensor.device().same_device(placed.device()) {
         refuse!(
             "rope: {part}{name} must be on the rotation's device, {:?}, got {:?}",
             placed.device(),
             tensor.device()
-        )
-    }
-    Ok(())
-}
-
-#[inline(always)]
-fn check_untracked(part: &str, name: &str, tensor: &Tensor) -> Result<()> {
-    if tensor.track_op() {
-        refuse!(
-            "rope: writing into an existing tensor records no gradient, so {part}{name} must not \
-             be a Var or be computed from one; a new tensor, as from `apply`, does record it"
         )
     }
     Ok(())

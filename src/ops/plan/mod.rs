@@ -2,15 +2,19 @@
 
 mod aliasing;
 mod arguments;
+mod destination;
 mod pages;
+mod shapes;
+
+use std::ops::Deref;
 
 use candle_core::DType;
 
 use super::Channels;
 pub(crate) use aliasing::protect_cache;
-pub(crate) use arguments::{check_positions, token_count};
 #[allow(unused_imports)]
 pub(super) use pages::{Pages, SlotKind};
+pub(crate) use shapes::{check_positions, counts};
 
 /// The most operands of one call.
 pub(super) const OPERANDS: usize = 3;
@@ -46,6 +50,15 @@ impl Format {
             DType::F16 => Some(Self::F16),
             DType::F64 => Some(Self::F64),
             _ => None,
+        }
+    }
+
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::BF16 => DType::BF16,
+            Self::F16 => DType::F16,
+            Self::F64 => DType::F64,
         }
     }
 }
@@ -109,9 +122,23 @@ pub(super) struct OperandPlan {
     pub pages: Option<Pages>,
 }
 
+/// Proof that a call was checked: only [`Plan::new`] makes one, and nothing outside can change it.
+///
 /// Every index that a plan describes lies inside the layout of the tensor that it came from.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Plan {
+#[derive(Debug)]
+pub(super) struct Plan(Checked);
+
+impl Deref for Plan {
+    type Target = Checked;
+
+    fn deref(&self) -> &Checked {
+        &self.0
+    }
+}
+
+/// What a [`Plan`] says.
+#[derive(Debug)]
+pub(super) struct Checked {
     pub format: Format,
     pub operands: [OperandPlan; OPERANDS],
     pub batch: usize,
