@@ -72,8 +72,11 @@ fn rotate(
         sin_scale: 1.0,
     };
     let run = |cos: &Tensor, sin: &Tensor| {
-        let table = Table::Apart { cos, sin }.joined(turn.window)?;
-        ops::rotate(&turn, &table, [Job::rotated("xs", xs)]).map(|[xs]| xs)
+        if !xs.device().is_cpu() {
+            let table = Table::Apart { cos, sin }.joined(turn.window)?;
+            return ops::rotate(&turn, &table, [Job::rotated("xs", xs)]).map(|[xs]| xs);
+        }
+        ops::rotate(&turn, Table::Apart { cos, sin }, [Job::rotated("xs", xs)]).map(|[xs]| xs)
     };
     let wide = table_dtype(xs.dtype());
     let is_readable = xs.dtype() == wide || !xs.device().is_cpu();

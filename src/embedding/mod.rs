@@ -254,9 +254,13 @@ impl RotaryEmbedding {
     fn check(&self, positions: &Positions) -> Result<Ids> {
         let (got, wanted) = (positions.axes(), self.frequencies().axis_count());
         if got != wanted && !(got == 1 && self.frequencies().accepts_one_axis()) {
+            let hint = match got {
+                1 => "; ids of [axes, tokens] need a batch dimension, which `unsqueeze(1)` adds",
+                _ => "",
+            };
             bail!(
                 "rope: position ids must be [axes, batch, tokens] with axes = {wanted} for this \
-                 embedding, got positions with axes = {got}"
+                 embedding, got positions with axes = {got}{hint}"
             )
         }
         positions.to_ids(self.device())

@@ -87,8 +87,8 @@ fn check_and_run(
 ) -> Result<()> {
     check_and_run_with(turn, table, jobs, new, |plan, buffers| {
         let converts = |x: &plan::OperandPlan| x.dst_format != plan::Stored::Float(plan.format);
-        if plan.operands.iter().any(converts) {
-            bail!("rope: no back end stores into another dtype yet")
+        if plan.operands.iter().any(converts) && !table.tensors()[0].device().is_cpu() {
+            bail!("rope: no GPU stores into another dtype yet")
         }
         match table.tensors()[0].device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),

@@ -62,3 +62,24 @@ fn a_narrow_operand_cannot_write_into_the_f32_cache_of_angles() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn one_call_fills_caches_of_two_other_dtypes() -> Result<()> {
+    let rotation = embedding(YARN, CPU)?.at(3..6)?;
+    let k = (noise(&[1, 3, 2 * HEAD_DIM], 1, CPU)? * 100.0)?;
+    let operand = Operand::rotated(&k).with_heads(2);
+    let cache = |dtype| Tensor::zeros((1, 2, 8, HEAD_DIM), dtype, CPU);
+    let (half, fp8) = (cache(DType::F16)?, cache(DType::F8E4M3)?);
+    let [exact, ..] = rotation.run([
+        operand,
+        operand.to(Destination::at(&half, 4)),
+        operand.to(Destination::at(&fp8, 4).with_scale(0.125)),
+    ])?;
+    let scaled = (&exact * 8.0)?.clamp(-448f32, 448f32)?;
+    for (cache, wanted) in [(half, exact), (fp8, scaled)] {
+        let wanted = wanted.to_dtype(cache.dtype())?.to_dtype(DType::F32)?;
+        let wanted = wanted.pad_with_zeros(2, 4, 1)?;
+        assert_eq!(distance(&cache.to_dtype(DType::F32)?, &wanted), 0.0);
+    }
+    Ok(())
+}

@@ -12,8 +12,7 @@ use candle_core::DType;
 
 use super::Channels;
 pub(crate) use aliasing::protect_cache;
-#[allow(unused_imports)]
-pub(super) use pages::{Pages, SlotKind};
+pub(super) use pages::Pages;
 pub(crate) use shapes::{check_positions, counts};
 
 /// The most operands of one call.

@@ -5,14 +5,6 @@ use candle_core::{DType, Result, Tensor};
 use super::Strides;
 use crate::ops::error::refuse;
 
-/// The type of the slots in memory.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::ops) enum SlotKind {
-    U32,
-    I32,
-    I64,
-}
-
 /// A token with slot `s` goes to place `s % block_size` of block `s / block_size`.
 ///
 /// The plan has not seen the slots' values. A back end must write nothing for one that is negative,
@@ -25,8 +17,6 @@ pub(in crate::ops) struct Pages {
     /// channels as vLLM packs keys, `run` is `head_dim` and `run_stride` is 0.
     pub run: usize,
     pub run_stride: usize,
-    #[allow(dead_code)]
-    pub slot_kind: SlotKind,
     /// U32, I32 or I64.
     pub slot_dtype: DType,
     pub slot_offset: usize,
@@ -75,19 +65,17 @@ impl Pages {
                 batch * tokens
             ),
         };
+        if !matches!(slots.dtype(), DType::U32 | DType::I32 | DType::I64) {
+            refuse!(
+                "rope: the slots of {name} must be u32, i32 or i64, got {:?}",
+                slots.dtype()
+            )
+        }
         let pages = Self {
             blocks,
             block_size,
             run,
             run_stride,
-            slot_kind: match slots.dtype() {
-                DType::U32 => SlotKind::U32,
-                DType::I32 => SlotKind::I32,
-                DType::I64 => SlotKind::I64,
-                other => {
-                    refuse!("rope: the slots of {name} must be u32, i32 or i64, got {other:?}")
-                }
-            },
             slot_dtype: slots.dtype(),
             slot_offset: slots.layout().start_offset(),
             slot_batch_stride: if batch > 1 { slot_batch_stride } else { 0 },
