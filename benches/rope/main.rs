@@ -1,5 +1,6 @@
 //! Times the op against a plain copy of the same bytes and against a peer, and prints one table.
 
+mod caches;
 mod cases;
 mod company;
 mod layer;
@@ -7,10 +8,13 @@ mod row;
 mod timing;
 mod workload;
 
+use std::time::Instant;
+
 use anyhow::Result;
 use candle_core::Device;
 use clap::Parser;
 
+use caches::Conversion;
 use cases::Case;
 use company::Threads;
 use layer::Layer;
@@ -44,6 +48,7 @@ fn main() -> Result<()> {
     let mut rows: Vec<Box<dyn Row>> = Vec::new();
     rows.extend(Case::all(&device).into_iter().map(|row| Box::new(row) as _));
     rows.extend(Layer::all().into_iter().map(|row| Box::new(row) as _));
+    rows.extend(Conversion::all().into_iter().map(|row| Box::new(row) as _));
     if device.is_cpu() {
         rows.extend(Threads::all().map(|row| Box::new(row) as _));
     }

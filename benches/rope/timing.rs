@@ -1,8 +1,10 @@
 //! Times several calls in turn, so that a change in the machine's speed touches all alike.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use candle_core::{Device, Result};
+
+use crate::Instant;
 
 const ROUNDS: usize = 21;
 /// Long enough to hide the clock, and for the threads of the previous contestant to stop spinning.

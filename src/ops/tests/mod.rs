@@ -1,6 +1,8 @@
 //! One set of test bodies, run on every back end that this build and machine have.
 
 mod back_ends;
+#[cfg(target_family = "wasm")]
+mod node;
 mod overlap;
 mod rotate;
 mod rounding;

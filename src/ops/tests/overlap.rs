@@ -43,7 +43,8 @@ proptest! {
 
 #[test]
 fn decides_packed_qkv_of_any_size() {
-    let (tokens, width) = (1 << 20, 48 * 128);
+    // A million tokens, or as many as 32 bits can address.
+    let (tokens, width) = (if usize::BITS == 64 { 1 << 20 } else { 1 << 10 }, 48 * 128);
     let heads = |first: usize, count| View {
         offset: first * 128,
         dims: [64, count, tokens, 1, 128],
