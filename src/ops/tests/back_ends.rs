@@ -11,7 +11,7 @@ use crate::ops::cuda;
 use crate::ops::launch::Limits;
 #[cfg(feature = "metal")]
 use crate::ops::metal;
-use crate::ops::{self, Angles, Ids, Job, Turn};
+use crate::ops::{self, Angles, Ids, Job, Table, Turn};
 
 #[derive(Debug)]
 pub enum BackEnd {
@@ -76,10 +76,10 @@ impl BackEnd {
         dtype != DType::F64 || !self.device().is_metal()
     }
 
-    pub fn rotate<const N: usize>(
+    pub fn rotate<'a, const N: usize>(
         &self,
         turn: &Turn,
-        table: &Tensor,
+        table: impl Into<Table<'a>>,
         jobs: [Job; N],
     ) -> Result<[Tensor; N]> {
         ops::rotate_with(turn, table, jobs, |plan, buffers| match self {

@@ -1,143 +1,28 @@
 //! Every back end against the reference, with three operands, norms and paged caches.
 
+mod case;
 mod served;
 
 use candle_core::{DType, Device, Result, Tensor};
 use proptest::prelude::*;
-use proptest::sample::select;
 
 use super::back_ends::{ALL, BackEnd};
 use super::cases;
-use super::samples::{DTYPES, Memory, Placed, bits, channels, memory, noise, values};
+use super::samples::{Memory, Placed, bits, noise, values};
 use crate::HeadLayout;
-use crate::ops::{Channels, Job, Norm, Turn, Window, reference, table_dtype};
+use crate::ops::{Job, Norm, Table, Turn, Window, reference, table_dtype};
+use case::{Case, Pages, Stored, Target, Weight, case};
 
 const CPU: &Device = &Device::Cpu;
 
-#[derive(Clone, Debug)]
-struct Case {
-    dtype: DType,
-    channels: Channels,
-    layout: HeadLayout,
-    batch: usize,
-    tokens: usize,
-    operands: [Operand; 3],
-}
-
-#[derive(Clone, Debug)]
-struct Operand {
-    heads: usize,
-    /// The head size of one that is only copied.
-    copied: Option<usize>,
-    memory: Memory,
-    weight: Option<Weight>,
-    target: Target,
-    /// Of a view or of pages, where it is not the case's.
-    stored: Option<Stored>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Stored {
-    dtype: DType,
-    scale: Option<f32>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Weight {
-    is_f32: bool,
-    adds_one: bool,
-    offset: usize,
-    stride: usize,
-}
-
-#[derive(Clone, Debug)]
-enum Target {
-    New,
-    InPlace,
-    View(Memory),
-    Pages(Pages),
-}
-
-#[derive(Clone, Debug)]
-struct Pages {
-    block_size: usize,
-    /// Of `[blocks, block_size, heads, dim / x, x]`.
-    order: Vec<usize>,
-    /// Ignored unless it divides the head.
-    x: Option<usize>,
-    slot_dtype: DType,
-    is_shuffled: bool,
-    slots_are_flat: bool,
-}
-
-prop_compose! {
-    fn pages()(
-        block_size in select(&[1, 3, 16][..]),
-        order in prop_oneof![
-            2 => Just(vec![0, 1, 2, 3, 4]),
-            2 => Just(vec![0, 2, 3, 1, 4]),
-            1 => Just(vec![0, 2, 3, 4, 1]),
-            1 => Just(vec![0, 1, 2, 3, 4]).prop_shuffle(),
-        ],
-        x in prop::option::of(select(&[1, 2, 4, 8, 8, 16][..])),
-        slot_dtype in select(&[DType::U32, DType::I32, DType::I64][..]),
-        is_shuffled: bool,
-        slots_are_flat: bool,
-    ) -> Pages {
-        Pages { block_size, order, x, slot_dtype, is_shuffled, slots_are_flat }
-    }
-}
-
-fn stored() -> impl Strategy<Value = Stored> {
-    // The scales put values of about 1 past fp8's largest, in its middle and among its subnormals.
-    let fp8 = select(&[0.001, 0.125, 0.3, 50.0][..]).prop_map(|scale| (DType::F8E4M3, Some(scale)));
-    let float = select(&DTYPES[..]).prop_map(|dtype| (dtype, None));
-    prop_oneof![2 => float, 1 => fp8].prop_map(|(dtype, scale)| Stored { dtype, scale })
-}
-
-prop_compose! {
-    fn operand()(
-        heads in 1..4usize,
-        copied in prop::option::weighted(0.3, select(&[1, 5, 24, 64, 136][..])),
-        memory in memory(),
-        weight in prop::option::weighted(0.6, (any::<bool>(), any::<bool>(), 0..8usize)),
-        target in prop_oneof![
-            1 => Just(Target::New),
-            1 => Just(Target::InPlace),
-            1 => memory().prop_map(Target::View),
-            2 => pages().prop_map(Target::Pages),
-        ],
-        stored in prop::option::weighted(0.6, stored()),
-    ) -> Operand {
-        let stored = stored.filter(|_| matches!(target, Target::View(_) | Target::Pages(_)));
-        let weight = weight.map(|(is_f32, adds_one, place)| Weight {
-            is_f32,
-            adds_one,
-            offset: usize::from(place == 0),
-            stride: 1 + usize::from(place == 1),
-        });
-        Operand { heads, copied, memory, weight, target, stored }
-    }
-}
-
-prop_compose! {
-    fn case()(
-        dtype in select(&DTYPES[..]),
-        channels in channels(),
-        layout in select(&[HeadLayout::HeadsFirst, HeadLayout::TokensFirst][..]),
-        batch in 1..3usize,
-        tokens in prop_oneof![4 => 1..4usize, 1 => 9..12usize],
-        operands in [operand(), operand(), operand()],
-    ) -> Case {
-        Case { dtype, channels, layout, batch, tokens, operands }
-    }
-}
-
 /// An operand's tensors on one device. Views are heads first, whatever the case's layout.
 struct Tensors {
+    /// A flat one is `[batch, 1, tokens, heads * head_dim]`.
     src: Placed,
     norm: Option<Norm>,
     dst: Option<Placed>,
+    /// The longer cache that `dst` is a part of.
+    cache: Option<Tensor>,
     slots: Option<(Vec<i64>, Tensor)>,
 }
 
@@ -157,7 +42,46 @@ impl Case {
 
     fn table(&self) -> Result<Tensor> {
         let dims = [2, self.batch, self.tokens, self.channels.pairs];
-        noise(&dims, table_dtype(self.dtype), 9)
+        let wide = table_dtype(self.dtype);
+        noise(
+            &dims,
+            if self.angles_are_apart {
+                self.dtype
+            } else {
+                wide
+            },
+            9,
+        )?
+        .to_dtype(wide)
+    }
+
+    /// The same angles as two tensors, each with an offset of its own and rows to spare.
+    fn cos_and_sin(&self, device: &Device) -> Result<[Tensor; 2]> {
+        let dtype = match device.is_cpu() {
+            true => table_dtype(self.dtype),
+            false => self.dtype,
+        };
+        let plane = |index: usize| {
+            let rows = self.table()?.get(index)?.pad_with_zeros(1, 0, 2)?;
+            let stored = rows
+                .flatten_all()?
+                .pad_with_zeros(0, 3 * index, 0)?
+                .to_dtype(dtype)?;
+            let flat = stored
+                .to_device(device)?
+                .narrow(0, 3 * index, rows.elem_count())?;
+            flat.reshape(&rows.dims()[usize::from(self.batch == 1)..])
+        };
+        Ok([plane(0)?, plane(1)?])
+    }
+
+    /// An operand's source on the CPU, with a dimension for its heads.
+    fn split_source(&self, index: usize, src: &Placed) -> Result<Tensor> {
+        let by_token = src.view.to_device(CPU)?.transpose(1, 2)?;
+        let heads = self.operands[index].heads;
+        by_token
+            .reshape((self.batch, self.tokens, heads, ()))?
+            .transpose(1, 2)
     }
 
     /// Between the case's layout and heads first, in either direction.
@@ -193,10 +117,15 @@ impl Case {
                 adds_one: weight.adds_one,
             })
         };
+        let src_dims = match operand.is_flat {
+            true => [self.batch, 1, self.tokens, operand.heads * head_dim],
+            false => dims,
+        };
         let mut tensors = Tensors {
-            src: operand.memory.place(&dims, self.dtype, seed, device)?,
+            src: operand.memory.place(&src_dims, self.dtype, seed, device)?,
             norm: operand.weight.map(norm).transpose()?,
             dst: None,
+            cache: None,
             slots: None,
         };
         let Stored { dtype, .. } = self.stored(index);
@@ -204,6 +133,20 @@ impl Case {
             Target::New | Target::InPlace => {}
             Target::View(memory) => {
                 tensors.dst = Some(memory.place(&dims, dtype, seed + 2, device)?)
+            }
+            Target::At(memory, offset) => {
+                let longer = [
+                    dims[0],
+                    dims[1],
+                    offset + self.tokens + offset % 2,
+                    head_dim,
+                ];
+                let Placed {
+                    buffer,
+                    view: cache,
+                } = memory.place(&longer, dtype, seed + 2, device)?;
+                let view = cache.narrow(2, *offset, self.tokens)?;
+                (tensors.dst, tensors.cache) = (Some(Placed { buffer, view }), Some(cache));
             }
             Target::Pages(pages) => {
                 let count = self.batch * self.tokens;
@@ -248,7 +191,7 @@ impl Case {
     /// The least and the most that the operand's result or destination may hold, heads first.
     fn wanted(&self, index: usize, tensors: &Tensors) -> Result<[Tensor; 2]> {
         let operand = &self.operands[index];
-        let mut x = tensors.src.view.clone();
+        let mut x = self.split_source(index, &tensors.src)?;
         if let Some(norm) = &tensors.norm {
             x = reference::norm(norm, &x)?;
         }
@@ -267,27 +210,48 @@ impl Case {
 
     /// Runs all three operands in one call, and returns their results, heads first.
     fn results(&self, back_end: &BackEnd, tensors: &[Tensors; 3]) -> Result<[Tensor; 3]> {
-        let swap = |view: &Tensor, tensors: &Tensors| match tensors.slots {
-            Some(_) => view.clone(),
-            None => self.swap_layout(view).unwrap(),
-        };
-        let all = tensors.each_ref();
-        let sources = all.map(|x| self.swap_layout(&x.src.view).unwrap());
-        let destinations = all.map(|x| x.dst.as_ref().map(|dst| swap(&dst.view, x)));
-        let jobs = [0, 1, 2].map(|i| Job {
-            norm: all[i].norm.as_ref(),
-            turns: self.operands[i].copied.is_none(),
-            dst: match self.operands[i].target {
-                Target::InPlace => Some(&sources[i]),
-                _ => destinations[i].as_ref(),
-            },
-            slots: all[i].slots.as_ref().map(|(_, slots)| slots),
-            scale: self.stored(i).scale,
-            ..Job::rotated("x", &sources[i])
+        let sources = [0, 1, 2].map(|i| match self.operands[i].is_flat {
+            true => tensors[i].src.view.squeeze(1).unwrap(),
+            false => self.swap_layout(&tensors[i].src.view).unwrap(),
         });
-        let table = self.table()?.to_device(back_end.device())?;
-        let results = back_end.rotate(&self.turn(), &table, jobs)?;
-        Ok([0, 1, 2].map(|i| swap(&results[i], all[i])))
+        let destinations = tensors.each_ref().map(|x| {
+            let view = x.cache.as_ref().or(x.dst.as_ref().map(|dst| &dst.view))?;
+            Some(match x.slots {
+                Some(_) => view.clone(),
+                None => self.swap_layout(view).unwrap(),
+            })
+        });
+        let jobs = [0, 1, 2].map(|i| {
+            let operand = &self.operands[i];
+            Job {
+                heads: operand.is_flat.then_some(operand.heads),
+                norm: tensors[i].norm.as_ref(),
+                turns: operand.copied.is_none(),
+                dst: match operand.target {
+                    Target::InPlace => Some(&sources[i]),
+                    _ => destinations[i].as_ref(),
+                },
+                offset: match operand.target {
+                    Target::At(_, offset) => Some(offset),
+                    _ => None,
+                },
+                slots: tensors[i].slots.as_ref().map(|(_, slots)| slots),
+                scale: self.stored(i).scale,
+                ..Job::rotated("x", &sources[i])
+            }
+        });
+        let (turn, device) = (self.turn(), back_end.device());
+        let results = if self.angles_are_apart {
+            let [cos, sin] = &self.cos_and_sin(device)?;
+            back_end.rotate(&turn, Table::Apart { cos, sin }, jobs)?
+        } else {
+            back_end.rotate(&turn, &self.table()?.to_device(device)?, jobs)?
+        };
+        Ok([0, 1, 2].map(|i| match &tensors[i].dst {
+            Some(dst) => dst.view.clone(),
+            None if jobs[i].dst.is_some() => self.split_source(i, &tensors[i].src).unwrap(),
+            None => self.swap_layout(&results[i]).unwrap(),
+        }))
     }
 
     fn run(&self) -> Result<()> {

@@ -1,6 +1,9 @@
 //! The shapes of a server's calls, and values that random cases do not reach.
 
+use super::case::Operand;
 use super::*;
+use crate::ops::Channels;
+use crate::ops::tests::samples::DTYPES;
 
 /// q into a new tensor, and k and v into vLLM's caches.
 fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
@@ -17,6 +20,7 @@ fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
     let operand = |heads, copied: Option<usize>, target| Operand {
         heads,
         copied,
+        is_flat: false,
         memory: Memory {
             order: vec![0, 2, 1, 3],
             margins: vec![0; 4],
@@ -47,6 +51,7 @@ fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
             operand(2, None, paged([0, 2, 3, 1, 4], Some(x))),
             operand(2, Some(head_dim), paged([0, 2, 3, 4, 1], None)),
         ],
+        angles_are_apart: false,
     }
 }
 
