@@ -3,6 +3,7 @@
 mod caches;
 mod cases;
 mod company;
+mod drop_in;
 mod layer;
 mod row;
 mod timing;
@@ -17,6 +18,7 @@ use clap::Parser;
 use caches::Conversion;
 use cases::Case;
 use company::Threads;
+use drop_in::DropIn;
 use layer::Layer;
 use row::Row;
 
@@ -48,6 +50,7 @@ fn main() -> Result<()> {
     let mut rows: Vec<Box<dyn Row>> = Vec::new();
     rows.extend(Case::all(&device).into_iter().map(|row| Box::new(row) as _));
     rows.extend(Layer::all().into_iter().map(|row| Box::new(row) as _));
+    rows.extend(DropIn::all().into_iter().map(|row| Box::new(row) as _));
     rows.extend(Conversion::all().into_iter().map(|row| Box::new(row) as _));
     if device.is_cpu() {
         rows.extend(Threads::all().map(|row| Box::new(row) as _));
