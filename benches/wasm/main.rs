@@ -20,6 +20,9 @@ const HEADER: &str = "\
 | dtype | tokens | candle-nn, µs | copy, µs | `apply_one`, µs | candle-nn / ours | drop-in, µs | candle-nn / ours |
 |---|--:|--:|--:|--:|--:|--:|--:|";
 
+/// Takes the input and a table.
+type Rotate = Box<dyn Fn(&Tensor, &Tensor) -> Result<Tensor>>;
+
 fn main() -> Result<()> {
     // Known to the compiler, so that the linker leaves out all that this call does not need.
     if let Some(call) = size::ONLY_CALL {
@@ -46,7 +49,7 @@ fn row(dtype: DType, tokens: usize) -> Result<String> {
     let config = RopeConfig::new(HEAD_DIM, RopeParameters::default())?;
     let rotation = RotaryEmbedding::new(&config, CPU)?.at(0..tokens)?;
 
-    let call = |rotate: Box<dyn Fn(&Tensor, &Tensor) -> Result<Tensor>>| -> Call {
+    let call = |rotate: Rotate| -> Call {
         let (x, table) = (x.clone(), table.clone());
         Box::new(move || rotate(&x, &table).map(|y| drop(black_box(y))))
     };
