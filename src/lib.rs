@@ -85,5 +85,9 @@ mod manual {
         porting: "../docs/porting.md",
         positions: "../docs/positions.md",
         serving: "../docs/serving.md",
+        paged: "../docs/paged.md",
+        cached_keys: "../docs/cached-keys.md",
+        threads: "../docs/threads.md",
+        training: "../docs/training.md",
     }
 }
