@@ -21,7 +21,8 @@ impl Replay {
         let tensors = candle_core::safetensors::load(path, &Device::Cpu)
             .with_context(|| format!("cannot read --replay {path:?}"))?;
         if let Some(mask) = tensors.get("attention_mask") {
-            let mask = mask.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>()?;
+            // Not f64: Candle's cast to that from fp8 never returns.
+            let mask = mask.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
             let padding = mask.iter().filter(|&&kept| kept != 1.).count();
             ensure!(
                 padding == 0,
