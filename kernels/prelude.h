@@ -1,4 +1,4 @@
-// The C++ that CUDA and Metal have in common: types, number formats, and a thread's place.
+// The C++ that CUDA and Metal have in common: types, accesses to memory, and a thread's place.
 #define ROPE_PRELUDE
 
 #ifdef __METAL_VERSION__
@@ -21,6 +21,7 @@ typedef double f64;
 #endif
 typedef unsigned int u32;
 typedef unsigned short u16;
+typedef unsigned char u8;
 
 // `exchange` returns the value of the thread whose lane number differs by the bit `distance`.
 // Every lane of the team must call it.
@@ -29,9 +30,14 @@ ROPE_FN float fused(float a, float b, float c) { return metal::fma(a, b, c); }
 ROPE_FN float root(float value) { return metal::sqrt(value); }
 ROPE_FN u32 to_bits(float value) { return as_type<uint>(value); }
 ROPE_FN float from_bits(u32 bits) { return as_type<float>(bits); }
+#ifdef ROPE_NO_SHUFFLE
+// A team that norms is then one thread, which never calls this.
+ROPE_FN float exchange(float value, u32) { return value; }
+#else
 ROPE_FN float exchange(float value, u32 distance) {
   return metal::simd_shuffle_xor(value, u16(distance));
 }
+#endif
 #else
 ROPE_FN float fused(float a, float b, float c) { return fmaf(a, b, c); }
 ROPE_FN double fused(double a, double b, double c) { return fma(a, b, c); }
@@ -60,39 +66,9 @@ ROPE_FN Real number(u64 bits) {
   return value;
 }
 
-// A format says how a dtype is stored, and what it is computed in. It narrows two values at a time,
-// which CUDA does in one instruction.
-
-template <class T>
-struct Native {
-  typedef T Real;
-  typedef T Stored;
-  static ROPE_FN T widen(T value) { return value; }
-  static ROPE_FN void narrow(T a, T b, ROPE_LOCAL T& first, ROPE_LOCAL T& second) {
-    first = a;
-    second = b;
-  }
-};
-
-// By integer arithmetic, for GPUs and language versions that have no bfloat.
-struct PortableBf16 {
-  typedef float Real;
-  typedef u16 Stored;
-  static ROPE_FN float widen(u16 bits) { return from_bits(u32(bits) << 16); }
-  static ROPE_FN u16 rounded(float value) {
-    const u32 bits = to_bits(value);
-    if ((bits & 0x7fffffffu) > 0x7f800000u) return 0x7fff;
-    return u16((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
-  }
-  static ROPE_FN void narrow(float a, float b, ROPE_LOCAL u16& first, ROPE_LOCAL u16& second) {
-    first = rounded(a);
-    second = rounded(b);
-  }
-};
-
-// Moved by one access.
+// Moved by one access, or by one for each 16 bytes when a destination is wider than its source.
 template <class T, int N>
-struct alignas(sizeof(T) * N) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T at[N];
 };
 
@@ -108,16 +84,17 @@ ROPE_FN void set_two(ROPE_LOCAL Pack<T, N>& pack, int i, T first, T second) {
 }
 
 // Held as words, or the compiler spends 48 instructions on giving each value a register of its own.
-template <>
-struct alignas(16) Pack<u16, 8> {
-  u32 words[4];
-};
-
-ROPE_FN u16 get(Pack<u16, 8> pack, int i) { return u16(pack.words[i / 2] >> (i % 2 * 16)); }
-
-ROPE_FN void set_two(ROPE_LOCAL Pack<u16, 8>& pack, int i, u16 first, u16 second) {
-  pack.words[i / 2] = u32(first) | u32(second) << 16;
-}
+#define ROPE_PACK_OF_WORDS(N)                                                                  \
+  template <>                                                                                  \
+  struct alignas(2 * N) Pack<u16, N> {                                                         \
+    u32 words[N / 2];                                                                          \
+  };                                                                                           \
+  ROPE_FN u16 get(Pack<u16, N> pack, int i) { return u16(pack.words[i / 2] >> (i % 2 * 16)); } \
+  ROPE_FN void set_two(ROPE_LOCAL Pack<u16, N>& pack, int i, u16 first, u16 second) {          \
+    pack.words[i / 2] = u32(first) | u32(second) << 16;                                        \
+  }
+ROPE_PACK_OF_WORDS(4)
+ROPE_PACK_OF_WORDS(8)
 
 template <class T, int N, class Index>
 ROPE_FN Pack<T, N> load(ROPE_BUFFER const char* buffer, Index pack) {

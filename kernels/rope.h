@@ -9,64 +9,28 @@
 //             `- turning ----'  `- passing-'
 //
 // Interleaved pairs are shared out in the same way, so that neighbours touch adjacent memory.
-
-// src/ops/launch/arguments.rs documents these structs, and a test holds the two to one layout.
-
-template <class Index>
-struct Strides {
-  Index offset, batch, head, token, channel;
-};
-
-template <class Index>
-struct Norm {
-  u64 epsilon, inverse_dim, weight_bias;
-  Index kind, offset, stride, padding;
-};
-
-template <class Index>
-struct Pages {
-  Index kind, offset, batch_stride, token_stride, capacity, block_size;
-};
-
-template <class Index>
-struct Operand {
-  Index first_team, teams, heads, lanes, turning_lanes, passing_packs;
-  Strides<Index> src, dst;
-  Index scatters, run, run_stride, padding;
-  Norm<Index> norm;
-  Pages<Index> pages;
-};
-
-template <class Index>
-struct Launch {
-  u64 cos_scale, sin_scale;
-  Index batch, teams, tokens, start, span, padding;
-  Index cos_offset, sin_offset, table_batch_stride, table_token_stride;
-  Operand<Index> operands[3];
-};
-
-enum { WEIGHT_ABSENT = 0, WEIGHT_STORED = 1, WEIGHT_F32 = 2 };
-
-// No pointer is restricted: in place, a source is its destination.
-struct Buffers {
-  ROPE_BUFFER const char* table;
-  ROPE_BUFFER const char* src[3];
-  ROPE_BUFFER char* dst[3];
-  ROPE_BUFFER const char* weights[3];
-  ROPE_BUFFER const char* slots[3];
-};
-
-#ifdef __METAL_VERSION__
-// Here the struct is a local variable, which indexing would move from registers to memory.
-#define ROPE_PICK(array, i) ((i) == 0 ? (array)[0] : (i) == 1 ? (array)[1] : (array)[2])
-#else
-#define ROPE_PICK(array, i) (array)[i]
-#endif
+//
+// The threads of a head are a team, and all teams of a launch have one size. A head with many more
+// lanes than the others is cut into pieces, with a team for each.
 
 // Teams are numbered through all the operands.
 template <class Index>
 ROPE_FN u32 operand_of(ROPE_PARAMS Launch<Index>& launch, Index team) {
   return u32(team >= launch.operands[1].first_team) + u32(team >= launch.operands[2].first_team);
+}
+
+// The first head that a thread visits, and its first lane there.
+template <class Index>
+struct Seat {
+  Index head, lane;
+};
+
+template <class Index>
+ROPE_FN Seat<Index> find_seat(ROPE_PARAMS Operand<Index>& operand, Index team, Axis threads) {
+  const Index own = team - operand.first_team, head = own >> operand.piece_bits;
+  const Index piece = own - (head << operand.piece_bits);
+  const Seat<Index> seat = {head, piece * threads.count + threads.index};
+  return seat;
 }
 
 template <class Index>
@@ -163,23 +127,34 @@ struct Angles {
 };
 
 // The table is read in halves of N entries, since that is how many pairs an interleaved pack holds.
-template <class F, int N, bool INTERLEAVED, class Index>
-ROPE_FN Angles<F, N> load_angles(ROPE_PARAMS Launch<Index>& launch, ROPE_BUFFER const char* table,
-                                 Index batch, Index token, Index lane) {
-  typedef typename F::Real Real;
+template <class F, class Table, int N, bool INTERLEAVED, class Index>
+ROPE_FN Angles<F, N> load_angles(ROPE_PARAMS Launch<Index>& launch,
+                                 ROPE_LOCAL const Buffers& buffers, Index batch, Index token,
+                                 Index lane) {
+  typedef typename Table::Stored Entry;
   constexpr int HALF = (N + 1) / 2, PARTS = N / HALF;
   const Index row = batch * launch.table_batch_stride + token * launch.table_token_stride;
   Angles<F, N> angles;
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
     const Index at = row + (INTERLEAVED ? lane + part * launch.span : lane * PARTS + part);
-    const Pack<Real, HALF> cosines = load<Real, HALF>(table, launch.cos_offset + at);
-    const Pack<Real, HALF> sines = load<Real, HALF>(table, launch.sin_offset + at);
+    const Pack<Entry, HALF> cosines = load<Entry, HALF>(buffers.cosines, launch.cos_offset + at);
+    const Pack<Entry, HALF> sines = load<Entry, HALF>(buffers.sines, launch.sin_offset + at);
 #pragma unroll
     for (int i = 0; i < HALF; ++i) {
-      angles.cosines[part * HALF + i] = cosines.at[i] * number<Real>(launch.cos_scale);
-      angles.sines[part * HALF + i] = sines.at[i] * number<Real>(launch.sin_scale);
+      angles.cosines[part * HALF + i] = Table::widen(get(cosines, i));
+      angles.sines[part * HALF + i] = Table::widen(get(sines, i));
     }
+  }
+  return angles;
+}
+
+template <class F, int N, class Index>
+ROPE_FN Angles<F, N> scale(ROPE_PARAMS Launch<Index>& launch, Angles<F, N> angles) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    angles.cosines[i] *= number<typename F::Real>(launch.cos_scale);
+    angles.sines[i] *= number<typename F::Real>(launch.sin_scale);
   }
   return angles;
 }
@@ -197,32 +172,35 @@ ROPE_FN Values<F, N> turn(Values<F, N> values, Angles<F, N> angles) {
   return values;
 }
 
-// The common case, with nothing that it does not need: adjacent channels, no norm and no pages.
-// With REVISITS, a thread keeps its angles and goes on to every `operand.teams`th head.
-template <class F, int N, bool INTERLEAVED, bool REVISITS>
+// The common case, with nothing that it does not need: adjacent channels, one dtype, no norm and no
+// pages. With REVISITS, a thread keeps its angles and goes on to every `operand.head_step`th head.
+template <class F, class Table, int N, bool INTERLEAVED, bool REVISITS>
 ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffers& buffers,
                         Place place) {
   const u32 which = operand_of(launch, place.team.index);
   ROPE_PARAMS Operand<u32>& operand = launch.operands[which];
   const u32 batch = place.batch.index, token = place.token.index;
-  u32 head = place.team.index - operand.first_team;
-  if (head >= operand.teams || token >= launch.tokens || place.lane.index >= operand.lanes) return;
+  const Seat<u32> seat = find_seat(operand, place.team.index, place.lane);
+  u32 head = seat.head;
+  if (head >= operand.head_step || token >= launch.tokens || seat.lane >= operand.lanes) return;
 
   ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
   ROPE_BUFFER char* dst = ROPE_PICK(buffers.dst, which);
-  const Lane<u32> lane = find_lane<N>(launch, operand, place.lane.index);
+  const Lane<u32> lane = find_lane<N>(launch, operand, seat.lane);
   // The data has the longer way to come, so it is asked for before the table.
   Share<F, N> share = load_share<F, N>(src, head_start(operand.src, batch, head, token), 1u, lane);
   Angles<F, N> angles = {};
   if (lane.turns) {
-    angles = load_angles<F, N, INTERLEAVED>(launch, buffers.table, batch, token, place.lane.index);
+    angles = load_angles<F, Table, N, INTERLEAVED>(launch, buffers, batch, token, seat.lane);
+    // A narrow table comes here only with scales of 1, and spends these instructions on widening.
+    if (sizeof(typename Table::Stored) > 2) angles = scale(launch, angles);
   }
   while (true) {
     if (lane.turns) share = narrow(turn<INTERLEAVED>(widen(share), angles));
     const u32 to = head_start(operand.dst, batch, head, token);
+    if (lane.high != lane.low) store(dst, to + lane.high, share.high);
     store(dst, to + lane.low, share.low);
-    store(dst, to + lane.high, share.high);
-    head += operand.teams;
+    head += operand.head_step;
     if (!REVISITS || head >= operand.heads) return;
     share = load_share<F, N>(src, head_start(operand.src, batch, head, token), 1u, lane);
   }
@@ -273,28 +251,28 @@ ROPE_FN Values<F, N> load_weights(ROPE_PARAMS Norm<Index>& norm, ROPE_BUFFER con
   return values;
 }
 
-// A destination whose channels are not adjacent, such as vLLM's cache of values, is written one
-// channel at a time. The sources are still read in packs.
-template <class T, int N, class Index>
-ROPE_FN void store_pack(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index to,
-                        Index pack, Pack<T, N> values) {
-  if (!operand.scatters) {
-    store(dst, to + pack * operand.dst.channel, values);
+// `values` are the lane's results, and `share` is the same in the source's dtype.
+template <class F, int N, class Index>
+ROPE_FN void store_lane(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index head,
+                        Lane<Index> lane, Values<F, N> values, Share<F, N> share) {
+  const Index unit = operand.scatters ? N : 1;
+  if (operand.conversion == TO_SAME) {
+    store_pack(operand, dst, head, find_spot(operand, lane.low * unit), share.low);
+    if (lane.high == lane.low) return;
+    store_pack(operand, dst, head, find_spot(operand, lane.high * unit), share.high);
     return;
   }
-  Index run = 0, channel = pack * N;
-  if (operand.run != 0) {
-    run = channel / operand.run;
-    channel -= run * operand.run;
-  }
+  // A loop, so that the kernel has one copy of the conversions.
+#pragma unroll 1
+  for (Index pack = lane.low;; pack = lane.high) {
+    Channels<typename F::Real, N> channels;
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const Pack<T, 1> value = {{get(values, i)}};
-    store(dst, to + run * operand.run_stride + channel * operand.dst.channel, value);
-    if (++channel == operand.run) {
-      channel = 0;
-      ++run;
+    for (int i = 0; i < N; ++i) {
+      channels.at[i] = values.at[i];
+      values.at[i] = values.at[N + i];
     }
+    store_converted(operand, dst, head, find_spot(operand, pack * unit), channels);
+    if (pack == lane.high) return;
   }
 }
 
@@ -305,7 +283,8 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
   typedef typename F::Real Real;
   const u32 which = operand_of(launch, team);
   ROPE_PARAMS Operand<Index>& operand = launch.operands[which];
-  const Index head = team - operand.first_team, from = head_start(operand.src, batch, head, token);
+  const Seat<Index> seat = find_seat(operand, team, threads);
+  const Index from = head_start(operand.src, batch, seat.head, token);
   ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
 
   // In a paged cache, the block and the place in it stand for the batch row and the token.
@@ -318,13 +297,14 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
     block = Index(slot) / pages.block_size;
     place = Index(slot) - block * pages.block_size;
   }
-  const Index to = head_start(operand.dst, block, head, place);
+  const Index to = head_start(operand.dst, block, seat.head, place);
 
   // A norm reads the head twice, the second time from the cache.
   const bool norms = operand.norm.kind != WEIGHT_ABSENT;
   const Real factor = norms ? inverse_rms<F, N>(launch, operand, src, from, threads) : Real(1);
+  const Index step = Index(threads.count) << operand.piece_bits;
 #pragma unroll 1
-  for (Index index = threads.index; index < operand.lanes; index += threads.count) {
+  for (Index index = seat.lane; index < operand.lanes; index += step) {
     const Lane<Index> lane = find_lane<N>(launch, operand, index);
     Share<F, N> share = load_share<F, N>(src, from, operand.src.channel, lane);
     Values<F, N> values = widen(share);
@@ -336,12 +316,14 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
       for (int i = 0; i < 2 * N; ++i) values.at[i] = values.at[i] * factor * (weights.at[i] + bias);
     }
     if (lane.turns) {
-      values = turn<INTERLEAVED>(
-          values, load_angles<F, N, INTERLEAVED>(launch, buffers.table, batch, token, index));
+      const Angles<F, N> angles =
+          sizeof(typename F::Stored) < sizeof(Real) && launch.table_is_narrow
+              ? load_angles<F, F, N, INTERLEAVED>(launch, buffers, batch, token, index)
+              : load_angles<F, Native<Real>, N, INTERLEAVED>(launch, buffers, batch, token, index);
+      values = turn<INTERLEAVED>(values, scale(launch, angles));
     }
     if (norms || lane.turns) share = narrow(values);
-    store_pack(operand, ROPE_PICK(buffers.dst, which), to, lane.low, share.low);
-    store_pack(operand, ROPE_PICK(buffers.dst, which), to, lane.high, share.high);
+    store_lane(operand, ROPE_PICK(buffers.dst, which), to, lane, values, share);
   }
 }
 
@@ -366,12 +348,21 @@ ROPE_FN void rope_wide(ROPE_PARAMS Launch<u64>& launch, ROPE_LOCAL const Buffers
   }
 }
 
-// The kernels of one dtype. A back end's PLAIN and FULL make an entry point that calls the function
-// given last; only FULL ones have weights and slots.
-#define ROPE_KERNELS(dtype, F, N, REVISITS)                                       \
-  PLAIN(rope_packed_##dtype, u32, rope_plain<F, N, false, REVISITS>)              \
-  PLAIN(rope_packed_interleaved_##dtype, u32, rope_plain<F, N, true, REVISITS>)   \
-  FULL(rope_fused_##dtype, u32, rope_fused<F, N, false>)                          \
-  FULL(rope_fused_interleaved_##dtype, u32, rope_fused<F, N, true>)               \
-  FULL(rope_strided_##dtype, u32, rope_fused<F, 1, false>)                        \
+// A back end's PLAIN and FULL make an entry point that calls the function given last; only FULL
+// ones have weights and slots.
+#define ROPE_PACKED_KERNELS(suffix, F, Table, N, REVISITS)                   \
+  PLAIN(rope_packed_##suffix, u32, rope_plain<F, Table, N, false, REVISITS>) \
+  PLAIN(rope_packed_interleaved_##suffix, u32, rope_plain<F, Table, N, true, REVISITS>)
+
+// The kernels of one dtype.
+#define ROPE_KERNELS(dtype, F, N, REVISITS)                         \
+  ROPE_PACKED_KERNELS(dtype, F, Native<F::Real>, N, REVISITS)       \
+  FULL(rope_fused_##dtype, u32, rope_fused<F, N, false>)            \
+  FULL(rope_fused_interleaved_##dtype, u32, rope_fused<F, N, true>) \
+  FULL(rope_strided_##dtype, u32, rope_fused<F, 1, false>)          \
   FULL(rope_wide_##dtype, u64, rope_wide<F>)
+
+// The cosines and sines of a 16-bit dtype may be as narrow as it is.
+#define ROPE_16_BIT_KERNELS(dtype, F, REVISITS) \
+  ROPE_KERNELS(dtype, F, 8, REVISITS)           \
+  ROPE_PACKED_KERNELS(narrow_##dtype, F, F, 8, REVISITS)

@@ -142,3 +142,36 @@ fn a_token_takes_one_launch_with_or_without_norms_and_pages() -> Result<()> {
     }
     Ok(())
 }
+
+/// A graph would keep the address of the host's values, which are freed before it replays.
+#[test]
+fn positions_on_the_host_are_refused_in_a_capture() -> Result<()> {
+    let device = &*take_device();
+    let rope = embedding("yarn", device)?;
+    let ids = Tensor::new(&[[5i64], [9]], &Device::Cpu)?;
+    for outcome in [
+        capture(device, || rope.at(&ids).map(drop)),
+        capture(device, || rope.at(Positions::per_row(&[5, 9], 1)).map(drop)),
+        capture(device, || rope.shift(&ids).map(drop)),
+    ] {
+        let message = outcome.err().expect("it was captured").to_string();
+        assert!(message.contains("got values on the host"), "{message}");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_f64_step_is_captured_without_waiting_for_its_table() -> Result<()> {
+    let device = &*take_device();
+    let rope = embedding("yarn", device)?;
+    let x = wave(&[2, 1, 1, HEAD_DIM], &Device::Cpu)?.to_dtype(candle_core::DType::F64)?;
+    let (x, turned) = (x.to_device(device)?, x.to_device(device)?);
+    let ids = Tensor::new(&[[0i32], [0]], device)?;
+    let graph = capture(device, || rope.at(&ids)?.apply_one_into(&x, &turned))?;
+    ids.inplace_op1(&Overwrite([5, 300]))?;
+    graph.launch().w()?;
+
+    let read = |x: &Tensor| x.to_device(&Device::Cpu)?.flatten_all()?.to_vec1::<f64>();
+    assert_eq!(read(&turned)?, read(&rope.at(&ids)?.apply_one(&x)?)?);
+    Ok(())
+}

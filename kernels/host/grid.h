@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <functional>
 #include <memory>
+#include <utility>
 
 #include "uint3.h"
 
@@ -54,6 +55,12 @@ class Grid {
     return {index % members.x, index / members.x % members.y, index / members.x / members.y};
   }
 
+  // The two would be through pointers that alias, which Metal's compiler may assume they do not.
+  void note_store(const void* address) {
+    const void* last = std::exchange(lanes[lane].last_store, address);
+    require(last != address, "a thread stores to one place twice");
+  }
+
   // Returns the value of lane `lane ^ distance`. `mask` is CUDA's list of the lanes that take part,
   // and 0 on Metal, which has none.
   double exchange(double value, unsigned distance, unsigned mask) {
@@ -76,6 +83,7 @@ class Grid {
     ucontext_t context;
     Offer offer;
     double received;
+    const void* last_store;
   };
 
   std::function<void()> body;
@@ -89,6 +97,7 @@ class Grid {
   static void begin_threads() {
     while (running->begun < running->count) {
       running->lane = running->begun++;
+      running->lanes[running->lane].last_store = nullptr;
       running->body();
     }
   }

@@ -4,6 +4,9 @@
 // Work runs as soon as it is encoded, which would hide a race. So every access is checked against
 // the order that Metal promises for untracked buffers: a barrier within an encoder, and a fence
 // from one encoder to the next. Work counts as unfinished until someone waits for it.
+//
+// With STAND_IN_APPLE5 set, it is a GPU whose threads cannot shuffle, like a virtual machine's. The
+// text of STAND_IN_PLANTED_SOURCE is put at the end of the source, which a compiler then checks.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -16,10 +19,15 @@
 #include "objc.h"
 
 #define __METAL_VERSION__
+#include "headers.h"
+// The entry points.
 #include "../rope.metal"
 #undef kernel
 
+static bool is_apple5() { return getenv("STAND_IN_APPLE5"); }
+
 float metal::simd_shuffle_xor(float value, u16 distance) {
+  require(!is_apple5(), "an Apple5 GPU cannot shuffle");
   return float(Grid::running->exchange(value, distance, 0));
 }
 
@@ -107,8 +115,8 @@ const Arguments& as(const std::vector<char>& bytes) {
 
 template <class Index>
 Accesses rotation_accesses(const Launch<Index>& launch, size_t bound) {
-  enum { TABLE = 1, SRC = 2, DST = 5, WEIGHTS = 8, SLOTS = 11 };
-  Accesses accesses = {bound, {TABLE}, {}};
+  enum { COSINES = 1, SINES = 2, SRC = 3, DST = 6, WEIGHTS = 9, SLOTS = 12 };
+  Accesses accesses = {bound, {COSINES, SINES}, {}};
   for (size_t i = 0; i < 3; ++i) {
     const Operand<Index>& operand = launch.operands[i];
     if (operand.teams == 0) continue;
@@ -125,8 +133,8 @@ Accesses find_accesses(const std::string& kernel, const std::vector<char>& argum
     if (as<TableLaunch>(arguments).id_kind == ID_ABSENT) return {2, {}, {1}};
     return {2, {2}, {1}};
   }
-  if (kernel.starts_with("rope_wide")) return rotation_accesses(as<Launch<u64>>(arguments), 13);
-  return rotation_accesses(as<Launch<u32>>(arguments), kernel.starts_with("rope_packed") ? 7 : 13);
+  if (kernel.starts_with("rope_wide")) return rotation_accesses(as<Launch<u64>>(arguments), 14);
+  return rotation_accesses(as<Launch<u32>>(arguments), kernel.starts_with("rope_packed") ? 8 : 14);
 }
 
 uint3 to_uint3(Size size) {
@@ -145,7 +153,7 @@ struct Encoder : Object {
   std::set<Buffer*> read, written;
   Object* pipeline = nullptr;
   std::vector<char> arguments;
-  Buffer* buffers[14] = {};
+  Buffer* buffers[15] = {};
 
   explicit Encoder(CommandBuffer* commands) : commands(commands) {}
 
@@ -177,7 +185,7 @@ struct Encoder : Object {
     require(members.width * members.height * members.depth <= MAX_THREADS,
             "a threadgroup is larger than its pipeline allows");
     const Accesses accesses = find_accesses(pipeline->text, arguments);
-    char* at[14] = {arguments.data()};
+    char* at[15] = {arguments.data()};
     for (size_t i = 1; i <= accesses.bound; ++i) {
       require(buffers[i], "a kernel's buffer is not bound");
       at[i] = buffers[i]->bytes;
@@ -190,7 +198,7 @@ struct Encoder : Object {
     Grid grid(to_uint3(blocks), to_uint3(members));
     grid.run([&] {
       entry(grid.block, grid.blocks, grid.member(), grid.members, at[0], at[1], at[2], at[3], at[4],
-            at[5], at[6], at[7], at[8], at[9], at[10], at[11], at[12], at[13]);
+            at[5], at[6], at[7], at[8], at[9], at[10], at[11], at[12], at[13], at[14]);
     });
     // Metal would keep these, but they may then be another op's.
     std::fill(std::begin(buffers), std::end(buffers), nullptr);
@@ -212,6 +220,28 @@ Object* with_text(const std::string& text) {
   return object;
 }
 
+// What the host's compiler has against the source at `path`.
+std::string compiler_errors(const std::string& path) {
+  const std::string command =
+      "LD_PRELOAD= g++ -fsyntax-only -w -x c++ -D__METAL_VERSION__ -I" STAND_IN_FOLDER " '" + path +
+      "' 2>&1";
+  FILE* output = popen(command.c_str(), "r");
+  std::string errors;
+  for (int c; (c = fgetc(output)) != EOF;) errors += char(c);
+  return pclose(output) == 0 ? "" : errors;
+}
+
+// The kernels are built in, so the source is only saved, for .ci/metal to check.
+Object* new_library(Object*, Selector, Object* source, Object* options, Object** error) {
+  require(options && options->text == "precise", "fast math would drop NaN");
+  const char *path = getenv("ROPE_METAL_SOURCE"), *planted = getenv("STAND_IN_PLANTED_SOURCE");
+  const bool is_ours = source->text.find("ROPE_PRELUDE") != std::string::npos;
+  if (!path || !is_ours) return new Object;
+  std::ofstream(path) << source->text << (planted ? planted : "");
+  const std::string errors = planted ? compiler_errors(path) : "";
+  return errors.empty() ? new Object : (*error = with_text(errors), nullptr);
+}
+
 }  // namespace
 
 extern "C" Object* MTLCreateSystemDefaultDevice() { return objc_retain(gpu); }
@@ -220,6 +250,11 @@ const Methods metal_methods = {
     // The device.
     method("device", [] { return gpu; }),
     method("registryID", [] { return u64(1); }),
+    method("supportsFamily:",
+           [](Object*, Selector, long family) {
+             constexpr long APPLE5 = 1005;
+             return !is_apple5() || family <= APPLE5;
+           }),
     method("newCommandQueue", [] { return new Object; }),
     method("newResidencySetWithDescriptor:error:", [] { return new Object; }),
     method("requestResidency", [] {}),
@@ -246,17 +281,10 @@ const Methods metal_methods = {
              return self->bytes;
            }),
 
-    // Kernels. They are built in, so the source is only saved for .ci/metal to check, and a
-    // function or a pipeline is its name.
+    // Kernels. A function or a pipeline is its name.
     method("setFastMathEnabled:",
            [](Object* self, Selector, bool fast) { self->text = fast ? "" : "precise"; }),
-    method("newLibraryWithSource:options:error:",
-           [](Object*, Selector, Object* source, Object* options) {
-             require(options && options->text == "precise", "fast math would drop NaN");
-             const char* path = getenv("ROPE_METAL_SOURCE");
-             if (path) std::ofstream(path) << source->text;
-             return new Object;
-           }),
+    {"newLibraryWithSource:options:error:", reinterpret_cast<void*>(new_library)},
     method("newFunctionWithName:",
            [](Object*, Selector, Object* name) {
              return dlsym(RTLD_DEFAULT, name->text.c_str()) ? with_text(name->text) : nullptr;

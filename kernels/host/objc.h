@@ -60,6 +60,10 @@ inline const Methods foundation_methods = {
              self->items.assign(items, items + count);
              return self;
            }),
+    // An error is its own description.
+    method("localizedDescription", [](Object* self) { return self; }),
+    method("lengthOfBytesUsingEncoding:", [](Object* self) { return self->text.size(); }),
+    method("UTF8String", [](Object* self) { return self->text.c_str(); }),
     method("count", [](Object* self) { return self->items.size(); }),
     method("getObjects:", [](Object* self, Selector, Object** to) {
       std::copy(self->items.begin(), self->items.end(), to);

@@ -1,17 +1,21 @@
 //! Encodes `kernels/rope.metal` on Candle's command encoder. Nothing here waits for the device.
 
-use candle_core::{MetalDevice, MetalError, Result, Storage, bail};
+use candle_core::{DType, MetalDevice, Result, Storage, bail};
 use candle_metal_kernels::metal::{ComputeCommandEncoder, ComputePipeline, Library};
-use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLSize};
+use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLDevice, MTLGPUFamily, MTLSize};
 
+use super::fallback;
 use super::launch::{
-    BUFFER_ORDER, Cache, Grid, HEADERS, Kernel, Launch, Limits, TableLaunch, Variant,
+    BUFFER_ORDER, Built, Cache, Grid, HEADERS, Kernel, Kernels, Launch, Limits, Rejection,
+    TableLaunch, Variant,
 };
 use super::plan::{OPERANDS, Plan};
 use super::storage::{Buffers, Held};
 use super::table::{Angles, TablePlan, buffer};
 
 const SOURCE: &str = include_str!("../../kernels/rope.metal");
+
+static PIPELINES: Kernels<Pipeline> = Kernels::new();
 
 pub(super) const LIMITS: Limits = Limits {
     block_threads: 256,
@@ -27,15 +31,22 @@ pub(super) fn rotate(
     device: &MetalDevice,
     limits: &Limits,
     plan: &Plan,
-    buffers: &Buffers,
+    buffers: &mut Buffers,
 ) -> Result<()> {
+    // Candle lets such a tensor be made, though no kernel can compute its values.
+    if (buffers.held.iter().flatten()).any(|held| held.dtype() == DType::F64) {
+        bail!("rope: Metal has no f64, so a destination there must have another dtype, got F64")
+    }
     // Buffers are bound from their first byte, which Metal aligns to more than a pack.
     let kernel = Kernel::choose(plan, true, limits);
-    let pipeline = Pipeline::get(device, kernel)?;
+    let pipeline = match Pipeline::get(device, kernel)? {
+        Ok(pipeline) => pipeline,
+        Err(why) => return fallback::rotate(plan, buffers).map_err(|error| why.explain(error)),
+    };
     let limits = &pipeline.within(limits);
     let order = match kernel.variant {
-        // The table, the sources and the destinations.
-        Variant::Packed => &BUFFER_ORDER[..1 + 2 * OPERANDS],
+        // The cosines, the sines, the sources and the destinations.
+        Variant::Packed => &BUFFER_ORDER[..2 + 2 * OPERANDS],
         _ => &BUFFER_ORDER,
     };
     match kernel.variant {
@@ -59,16 +70,46 @@ pub(super) fn table(
     limits: &Limits,
     plan: &TablePlan,
     angles: &Angles,
-    buffers: &Buffers,
+    buffers: &mut Buffers,
 ) -> Result<()> {
-    let pipeline = Pipeline::get(device, Kernel::table(false))?;
+    let pipeline = match Pipeline::get(device, Kernel::table(false))? {
+        Ok(pipeline) => pipeline,
+        Err(why) => {
+            return fallback::table(plan, angles, buffers).map_err(|error| why.explain(error));
+        }
+    };
     let limits = &pipeline.within(limits);
     let launches = TableLaunch::all(plan, angles, limits);
     pipeline.run(device, launches, buffers, &[buffer::TABLE, buffer::IDS])
 }
 
+/// Why this GPU takes the portable path, if it does.
+pub(super) fn rejection(device: &MetalDevice) -> Result<Option<String>> {
+    Pipeline::get(device, Kernel::table(false))?;
+    Ok(PIPELINES.rejection(device.registry_id()))
+}
+
+/// Whether threads can exchange values with `simd_shuffle_xor`. Those of an Apple5 GPU, such as a
+/// virtual machine's, cannot. There one thread norms a whole head.
+fn can_shuffle(device: &MetalDevice) -> bool {
+    let gpu = device.metal_device().as_ref();
+    gpu.supportsFamily(MTLGPUFamily::Apple6) || gpu.supportsFamily(MTLGPUFamily::Metal3)
+}
+
+fn compile(device: &MetalDevice) -> Built<Library> {
+    let options = MTLCompileOptions::new();
+    #[allow(deprecated, reason = "its replacement needs macOS 15")]
+    options.setFastMathEnabled(false);
+    let setting = match can_shuffle(device) {
+        true => "",
+        false => "#define ROPE_NO_SHUFFLE\n",
+    };
+    (device.new_library_with_source(&[setting, HEADERS, SOURCE].concat(), Some(&options)))
+        .map_err(|error| Rejection(format!("Metal rejected the kernels: {error}")))
+}
+
 /// A compiled kernel, with limits of its own that depend on the GPU and on the registers it uses.
-struct Pipeline {
+pub(super) struct Pipeline {
     state: ComputePipeline,
     max_threads: usize,
     subgroup: usize,
@@ -76,28 +117,28 @@ struct Pipeline {
 
 impl Pipeline {
     /// Compiles the source once for each GPU, and each of its kernels on first use.
-    fn get(device: &MetalDevice, kernel: Kernel) -> Result<&'static Self> {
-        static LIBRARIES: Cache<u64, Library> = Cache::new();
-        static PIPELINES: Cache<(u64, Kernel), Pipeline> = Cache::new();
+    pub fn get(device: &MetalDevice, kernel: Kernel) -> Result<&'static Built<Self>> {
+        static LIBRARIES: Cache<u64, Built<Library>> = Cache::new();
 
         let gpu = device.registry_id();
-        PIPELINES.get((gpu, kernel), || {
-            let library = LIBRARIES.get(gpu, || {
-                let options = MTLCompileOptions::new();
-                #[allow(deprecated, reason = "its replacement needs macOS 15")]
-                options.setFastMathEnabled(false);
-                let source = [HEADERS, SOURCE].concat();
-                let library = device.new_library_with_source(&source, Some(&options));
-                Ok(library.map_err(MetalError::from)?)
-            })?;
-            let state = (library.get_function(&kernel.name(), None))
-                .and_then(|function| device.new_compute_pipeline_state_with_function(&function))
-                .map_err(MetalError::from)?;
-            Ok(Self {
-                max_threads: state.max_total_threads_per_threadgroup(),
-                subgroup: state.as_ref().threadExecutionWidth(),
-                state,
-            })
+        PIPELINES.get(gpu, kernel, || {
+            let library = LIBRARIES.get(gpu, || Ok(compile(device)))?;
+            let library = library.as_ref().map_err(Rejection::clone);
+            Ok(library.and_then(|library| Self::new(device, library, &kernel.name())))
+        })
+    }
+
+    fn new(device: &MetalDevice, library: &Library, name: &str) -> Built<Self> {
+        let state = (library.get_function(name, None))
+            .and_then(|function| device.new_compute_pipeline_state_with_function(&function))
+            .map_err(|error| Rejection(format!("Metal rejected the kernel {name}: {error}")))?;
+        Ok(Self {
+            max_threads: state.max_total_threads_per_threadgroup(),
+            subgroup: match can_shuffle(device) {
+                true => state.as_ref().threadExecutionWidth(),
+                false => 1,
+            },
+            state,
         })
     }
 

@@ -1,6 +1,6 @@
 //! What differs on a GPU, where slots are never read back and memory is not the host's.
 
-use candle_rope::{Destination, HeadLayout, HeadNorm, Operand, Positions};
+use candle_rope::{Destination, HeadLayout, HeadNorm, KernelPath, Operand, Positions};
 
 use super::*;
 
@@ -34,6 +34,59 @@ fn a_slot_outside_the_cache_skips_its_token() -> Result<()> {
         let difference = distance(&memory.flatten_to(1)?, &wanted);
         assert_eq!(difference, 0.0, "a bad slot was not skipped");
     }
+    Ok(())
+}
+
+#[test]
+fn the_kernels_are_in_use() -> Result<()> {
+    let device = &DEVICES[1];
+    let x = noise(&[1, 2, 1, HEAD_DIM], 1, device)?;
+    embedding(DEFAULT, device)?.apply(&x, &x, 3)?;
+    assert_eq!(KernelPath::of(device)?, KernelPath::Fused);
+    Ok(())
+}
+
+/// Only calls that need none of Candle's own kernels, so that this runs on a stand-in.
+#[test]
+#[ignore = "needs a compiler that rejects the source with the words of ROPE_REJECTION"]
+fn a_rejected_source_takes_the_portable_path_and_says_why() -> Result<()> {
+    let (device, words) = (&DEVICES[1], std::env::var("ROPE_REJECTION").unwrap());
+    let KernelPath::Portable { reason, .. } = KernelPath::of(device)? else {
+        panic!("the source was not rejected")
+    };
+    assert!(reason.contains(&words), "{reason}");
+
+    let (rope, on_cpu) = (embedding(YARN, device)?, embedding(YARN, CPU)?);
+    assert!(distance(rope.sin(), on_cpu.sin()) < 1e-6);
+    let (rotation, x) = (rope.at(3..4)?, noise(&[1, 1, 1, HEAD_DIM], 1, device)?);
+    let [copy] = rotation.run([Operand::copied(&x)])?;
+    assert_eq!(values(&copy), values(&x));
+
+    let other = noise(x.dims(), 2, device)?;
+    let before = values(&other);
+    let fp8 = Tensor::zeros(x.shape(), DType::F8E4M3, CPU)?.to_device(device)?;
+    let outcome = rotation.run([
+        Operand::copied(&x).to(Destination::view(&other)),
+        Operand::rotated(&x).to(Destination::view(&fp8).with_scale(1.0)),
+    ]);
+    assert_refused(outcome, &["portable path", "F32 to F8E4M3", &words]);
+    assert_eq!(values(&other), before);
+    Ok(())
+}
+
+/// Whichever thread first brings f64 makes that table, on a stream of its own.
+#[test]
+#[cfg(feature = "cuda")]
+fn the_f64_table_is_finished_before_another_thread_reads_it() -> Result<()> {
+    let device = &DEVICES[1];
+    let rotation = embedding(DEFAULT, device)?.at(3..7)?;
+    let x = noise(&[1, 2, 4, HEAD_DIM], 1, CPU)?.to_dtype(DType::F64)?;
+    let wanted = embedding(DEFAULT, CPU)?.at(3..7)?.apply_one(&x)?;
+    let turn = || rotation.apply_one(&x.to_device(device)?);
+    let first = turn()?;
+    let second = std::thread::scope(|scope| scope.spawn(|| turn()?.to_device(CPU)).join());
+    assert!(distance(&second.unwrap()?, &wanted) < 1e-14);
+    assert!(distance(&first, &wanted) < 1e-14);
     Ok(())
 }
 

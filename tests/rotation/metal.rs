@@ -61,3 +61,14 @@ fn building_an_embedding_leaves_other_threads_in_order() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn an_f64_destination_is_refused() -> Result<()> {
+    let device = Device::new_metal(0)?;
+    let x = noise(&[1, 1, 4, HEAD_DIM], 1, &device)?;
+    let cache = Tensor::zeros(x.shape(), DType::F64, CPU)?.to_device(&device)?;
+    let rotation = embedding(DEFAULT, &device)?.at(3..7)?;
+    assert_refused(rotation.apply_one_into(&x, &cache), &["Metal has no f64"]);
+    assert_eq!(values(&cache), [0.0; 4 * HEAD_DIM]);
+    Ok(())
+}

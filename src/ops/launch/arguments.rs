@@ -1,11 +1,14 @@
-//! The arguments of a rotation kernel. `kernels/rope.h` declares the same structs.
+//! The arguments of a rotation kernel. `kernels/arguments.h` declares the same structs.
 //!
 //! Offsets, strides and channel numbers count packs, which are single channels for the strided and
 //! wide kernels. A real number is sent as the bits of the type that the kernel computes in.
 
-use super::kernel::{present, turning};
+use candle_core::DType;
+
+use super::kernel::{has_narrow_table, turning};
+use super::teams::Teams;
 use super::{Grid, Kernel, Limits, Variant};
-use crate::ops::plan::{self, Format, NormPlan, OPERANDS, OperandPlan, Plan, SlotKind};
+use crate::ops::plan::{self, Format, NormPlan, OPERANDS, OperandPlan, Plan, Stored};
 use crate::ops::table::IdKind;
 
 /// The type that a kernel computes its indices in: u64 for [`Variant::Wide`], and otherwise u32.
@@ -43,6 +46,17 @@ pub(super) enum WeightKind {
     F32 = 2,
 }
 
+/// The dtype of a destination.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Conversion {
+    Same = 0,
+    F32 = 1,
+    BF16 = 2,
+    F16 = 3,
+    F64 = 4,
+    F8E4M3 = 5,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(super) struct Norm<I> {
@@ -73,23 +87,29 @@ pub(super) struct Pages<I> {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(super) struct Operand<I> {
-    /// A team is the threads that share a head. Team `t` of an operand takes every `teams`th head
-    /// from head `t`.
+    /// What a value is divided by before it is stored as fp8.
+    pub dst_scale: u64,
+    /// A team is the threads that share a piece of a head, which has `1 << piece_bits` pieces. Team
+    /// `t` of an operand takes every `head_step`th head from head `t >> piece_bits`.
     pub first_team: I,
     pub teams: I,
     pub heads: I,
+    pub head_step: I,
+    pub piece_bits: I,
     /// Each lane takes two packs of a head. The first lanes turn theirs, and the rest pass them on.
     pub lanes: I,
     pub turning_lanes: I,
     pub passing_packs: I,
     pub src: Strides<I>,
     pub dst: Strides<I>,
-    /// 1 if the destination is written one channel at a time. Its strides then count channels.
+    /// 1 if the destination is written one channel at a time. Its strides and runs then count
+    /// channels.
     pub scatters: I,
-    /// A scattered head lies in runs of this many channels, or in one run if this is 0.
+    /// A head of the destination lies in runs of this length, or in one run if this is 0.
     pub run: I,
     pub run_stride: I,
-    pub padding: I,
+    /// A [`Conversion`].
+    pub conversion: I,
     pub norm: Norm<I>,
     pub pages: Pages<I>,
 }
@@ -106,7 +126,8 @@ pub(in crate::ops) struct Launch<I> {
     pub(super) start: I,
     /// From the first pack of a lane that turns to its second.
     pub(super) span: I,
-    pub(super) padding: I,
+    /// 1 if the cosines and sines have the 16-bit dtype of the operands.
+    pub(super) table_is_narrow: I,
     /// These four count halves of a pack.
     pub(super) cos_offset: I,
     pub(super) sin_offset: I,
@@ -120,27 +141,30 @@ impl<I: Index> Launch<I> {
     /// is nothing to write, as when a tensor is copied onto itself.
     pub fn new(plan: &Plan, kernel: Kernel, limits: &Limits) -> Option<(Self, Grid)> {
         let width = kernel.width();
-        let lanes = present(plan).map(|operand| operand.lanes(width)).max();
-        let lanes = lanes.filter(|&lanes| lanes > 0)?;
+        let Teams {
+            threads,
+            pieces,
+            count,
+        } = Teams::new(plan, width, limits.subgroup);
+        if count == 0 {
+            return None;
+        }
         let visits = match kernel.variant {
             Variant::Packed => {
-                let heads: usize = present(plan).map(|operand| operand.heads).sum();
-                limits.visits(plan.batch * plan.tokens * heads * lanes, limits.max_heads)
+                limits.visits(plan.batch * plan.tokens * count * threads, limits.max_heads)
             }
             _ => 1,
         };
         let mut teams = 0;
-        let operands = plan.operands.each_ref().map(|operand| {
-            let first_team = teams;
-            if operand.lanes(width) > 0 {
-                teams += operand.heads.div_ceil(visits);
-            }
-            Operand::new(operand, kernel, first_team, teams - first_team)
+        let operands = std::array::from_fn(|i| {
+            let (operand, first_team) = (&plan.operands[i], teams);
+            let head_step = match operand.lanes(width) {
+                0 => 0,
+                _ => operand.heads.div_ceil(visits),
+            };
+            teams += head_step * pieces[i];
+            Operand::new(operand, kernel, first_team, head_step, pieces[i])
         });
-        let team_threads = match present(plan).any(|operand| operand.norm.is_some()) {
-            true => lanes.next_power_of_two().min(limits.subgroup),
-            false => lanes.min(limits.block_threads),
-        };
 
         let channels = turning(plan).map(|operand| operand.channels);
         let channels = channels.unwrap_or_default();
@@ -157,42 +181,62 @@ impl<I: Index> Launch<I> {
             tokens: I::of(plan.tokens),
             start: I::of(channels.start / width),
             span: I::of(span / width),
-            padding: I::default(),
+            table_is_narrow: I::of(has_narrow_table(plan).into()),
             cos_offset: halves(plan.cos_offset),
             sin_offset: halves(plan.sin_offset),
             table_batch_stride: halves(plan.table_batch_stride),
             table_token_stride: halves(plan.table_token_stride),
             operands,
         };
-        let grid = Grid::new(team_threads, [plan.batch, teams, plan.tokens], limits);
+        let grid = Grid::new(threads, [plan.batch, teams, plan.tokens], limits);
         Some((launch, grid))
     }
 }
 
 impl<I: Index> Operand<I> {
-    fn new(plan: &OperandPlan, kernel: Kernel, first_team: usize, teams: usize) -> Self {
+    fn new(
+        plan: &OperandPlan,
+        kernel: Kernel,
+        first_team: usize,
+        head_step: usize,
+        pieces: usize,
+    ) -> Self {
         let width = kernel.width();
-        let scatters = !plan.writes_packs(width);
-        let mut dst = Strides::new(plan.dst, plan.dst_unit(width));
-        let (run, run_stride) = plan.runs().unwrap_or_default();
-        if run > 0 && !scatters {
-            // Each run is one pack.
-            dst.channel = I::of(run_stride / width);
-        }
+        let unit = plan.dst_unit(width);
+        let mut dst = Strides::new(plan.dst, unit);
+        let (run, run_stride) = match plan.runs() {
+            // Runs of one pack are evenly spaced packs, and spare the kernel a division.
+            Some((run, stride)) if run == unit => {
+                dst.channel = I::of(stride / unit);
+                (0, 0)
+            }
+            runs => runs.unwrap_or_default(),
+        };
+        let (conversion, dst_scale) = match plan.dst_format {
+            Stored::Float(format) if format == kernel.format => (Conversion::Same, 1.0),
+            Stored::Float(Format::F32) => (Conversion::F32, 1.0),
+            Stored::Float(Format::BF16) => (Conversion::BF16, 1.0),
+            Stored::Float(Format::F16) => (Conversion::F16, 1.0),
+            Stored::Float(Format::F64) => (Conversion::F64, 1.0),
+            Stored::F8E4M3 { scale } => (Conversion::F8E4M3, scale),
+        };
         let norm = |norm| Norm::new(norm, plan.channels.head_dim, kernel);
         Self {
+            dst_scale: real(dst_scale.into(), kernel),
             first_team: I::of(first_team),
-            teams: I::of(teams),
+            teams: I::of(head_step * pieces),
             heads: I::of(plan.heads),
+            head_step: I::of(head_step),
+            piece_bits: I::of(pieces.ilog2() as usize),
             lanes: I::of(plan.lanes(width)),
             turning_lanes: I::of(plan.channels.pairs / width),
             passing_packs: I::of(plan.passing_packs(width)),
             src: Strides::new(plan.src, width),
             dst,
-            scatters: I::of(scatters.into()),
-            run: I::of(run),
-            run_stride: I::of(run_stride),
-            padding: I::default(),
+            scatters: I::of((unit != width).into()),
+            run: I::of(run / unit),
+            run_stride: I::of(run_stride / unit),
+            conversion: I::of(conversion as usize),
             norm: plan.norm.map(norm).unwrap_or_default(),
             pages: plan.pages.map(Pages::new).unwrap_or_default(),
         }
@@ -233,10 +277,11 @@ impl<I: Index> Norm<I> {
 
 impl<I: Index> Pages<I> {
     fn new(pages: plan::Pages) -> Self {
-        let kind = match pages.slot_kind {
-            SlotKind::U32 => IdKind::U32,
-            SlotKind::I32 => IdKind::I32,
-            SlotKind::I64 => IdKind::I64,
+        let kind = match pages.slot_dtype {
+            DType::U32 => IdKind::U32,
+            DType::I32 => IdKind::I32,
+            DType::I64 => IdKind::I64,
+            other => unreachable!("a plan has no slots of {other:?}"),
         };
         Self {
             kind: I::of(kind as usize),

@@ -1,17 +1,15 @@
 //! Chooses the quickest kernel that can run a plan.
 
+use super::teams::Teams;
 use super::{Limits, PACK_BYTES};
 use crate::ops::Channels;
-use crate::ops::plan::{Format, OperandPlan, Plan, Strides};
+use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides};
 
-/// A packed kernel has a thread for each lane, and every GPU allows a block of this many.
-const MAX_PACKED_LANES: usize = 32;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::ops) enum Variant {
     /// Rotates and copies in packs, and does nothing else.
     Packed,
-    /// Also norms, fills pages, and writes to channels that are not adjacent.
+    /// Also norms, fills pages, and writes to another dtype or to channels that are not adjacent.
     Fused,
     /// The same, one channel at a time, for sources with any strides.
     Strided,
@@ -21,12 +19,14 @@ pub(in crate::ops) enum Variant {
     Table,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::ops) struct Kernel {
     pub variant: Variant,
     pub format: Format,
     /// Whether a pack holds both channels of its pairs.
     pub interleaved: bool,
+    /// Whether it reads only 16-bit cosines and sines. All but packed kernels read either kind.
+    pub narrow_table: bool,
 }
 
 impl Kernel {
@@ -36,10 +36,11 @@ impl Kernel {
         let is_plain = |operand: &OperandPlan| {
             (operand.norm.is_none() && operand.pages.is_none())
                 && operand.writes_packs(width)
-                && operand.lanes(width) <= MAX_PACKED_LANES
+                && operand.dst_format == Stored::Float(plan.format)
         };
         let variant = if aligned && reads_packs(plan, width) && fits(plan, width, limits) {
-            match present(plan).all(is_plain) {
+            let scales_narrow_table = has_narrow_table(plan) && plan.scales != [1.0; 2];
+            match present(plan).all(is_plain) && !scales_narrow_table {
                 true => Variant::Packed,
                 false => Variant::Fused,
             }
@@ -54,6 +55,7 @@ impl Kernel {
             variant,
             format: plan.format,
             interleaved,
+            narrow_table: variant == Variant::Packed && has_narrow_table(plan),
         }
     }
 
@@ -63,13 +65,24 @@ impl Kernel {
             variant: Variant::Table,
             format: if is_f64 { Format::F64 } else { Format::F32 },
             interleaved: false,
+            narrow_table: false,
         }
     }
 
     /// Its name in the source, such as `rope_packed_interleaved_bf16`.
     pub fn name(self) -> String {
         let pairing = if self.interleaved { "_interleaved" } else { "" };
-        format!("rope_{:?}{pairing}_{:?}", self.variant, self.format).to_lowercase()
+        let table = if self.narrow_table { "_narrow" } else { "" };
+        format!("rope_{:?}{pairing}{table}_{:?}", self.variant, self.format).to_lowercase()
+    }
+
+    /// The macro in `kernels/rope.cu` that defines it, with the others of its dtype.
+    #[cfg(feature = "cuda")]
+    pub fn group(self) -> String {
+        match self.variant {
+            Variant::Table => "TABLE_KERNELS".into(),
+            _ => format!("{:?}_KERNELS", self.format),
+        }
     }
 
     /// The channels that it reads at once.
@@ -100,10 +113,10 @@ impl OperandPlan {
         Some((pages.run, pages.run_stride))
     }
 
-    /// Whether the destination takes whole packs, evenly spaced.
+    /// Whether the destination takes whole packs, of as many channels whatever its dtype.
     pub(super) fn writes_packs(&self, width: usize) -> bool {
-        let is_a_pack = |(run, stride): (usize, usize)| run == width && whole(width, [stride]);
-        has_packs(self.dst, width) && self.runs().is_none_or(is_a_pack)
+        let holds_packs = |(run, stride)| whole(width, [run, stride]);
+        has_packs(self.dst, width) && self.runs().is_none_or(holds_packs)
     }
 
     /// The elements that the destination's indices count in.
@@ -119,6 +132,13 @@ pub(super) fn present(plan: &Plan) -> impl Iterator<Item = &OperandPlan> {
 /// One of the operands that turn, all of which have the same channels.
 pub(super) fn turning(plan: &Plan) -> Option<&OperandPlan> {
     present(plan).find(|operand| operand.channels.pairs > 0)
+}
+
+pub(super) fn has_narrow_table(plan: &Plan) -> bool {
+    match plan.table_format {
+        Format::BF16 | Format::F16 => true,
+        Format::F32 | Format::F64 => false,
+    }
 }
 
 fn pack_width(format: Format) -> usize {
@@ -139,28 +159,32 @@ fn has_packs(at: Strides, width: usize) -> bool {
 
 /// Whether every run of channels, weights and table entries starts and ends with a pack.
 fn reads_packs(plan: &Plan, width: usize) -> bool {
+    let table_strides = [plan.table_batch_stride, plan.table_token_stride];
+    let table_has_packs =
+        whole(width, [plan.cos_offset, plan.sin_offset]) && whole(width, table_strides);
     present(plan).all(|operand| {
         let channels = operand.channels;
         whole(width, [channels.head_dim, channels.start, channels.pairs])
             && (channels.block_pairs == 1 || whole(width, [channels.block_pairs]))
-            && (channels.pairs == 0 || whole(width, [plan.cos_offset, plan.sin_offset]))
+            && (channels.pairs == 0 || table_has_packs)
             && has_packs(operand.src, width)
             && (operand.norm)
                 .is_none_or(|norm| norm.weight_stride == 1 && whole(width, [norm.weight_offset]))
     })
 }
 
-/// Whether the grid has a team for every head, and every index fits in 32 bits.
+/// Whether the grid has a place for every team, and every index fits in 32 bits.
 fn fits(plan: &Plan, width: usize, limits: &Limits) -> bool {
-    let heads = present(plan).fold(0, |sum, operand| operand.heads.saturating_add(sum));
-    let sizes = [plan.tokens, heads, plan.batch];
+    // A pipeline may turn out to have a smaller subgroup than the limits say, and so more teams.
+    let teams = Teams::new(plan, width, 1).count;
+    let sizes = [plan.tokens, teams, plan.batch];
     std::iter::zip(sizes, limits.max_blocks).all(|(size, most)| size <= most)
         && present(plan).all(|operand| largest_index(plan, operand, width) <= limits.max_index)
 }
 
 /// The largest that a kernel computes for an operand. Most count packs, and so reach 32 GiB or more.
 fn largest_index(plan: &Plan, operand: &OperandPlan, width: usize) -> usize {
-    let Plan { batch, tokens, .. } = *plan;
+    let (batch, tokens) = (plan.batch, plan.tokens);
     let Channels {
         head_dim, pairs, ..
     } = operand.channels;
@@ -180,7 +204,8 @@ fn largest_index(plan: &Plan, operand: &OperandPlan, width: usize) -> usize {
         (shape, slot.max(pages.blocks * pages.block_size))
     });
     let table_strides = [plan.table_batch_stride, plan.table_token_stride, 1];
-    let sine = last(plan.sin_offset, [batch, tokens, pairs], table_strides);
+    let table_offset = plan.cos_offset.max(plan.sin_offset);
+    let angle = last(table_offset, [batch, tokens, pairs], table_strides);
     let weight = (operand.norm).map_or(0, |norm| {
         last(norm.weight_offset, [head_dim], [norm.weight_stride])
     });
@@ -188,7 +213,7 @@ fn largest_index(plan: &Plan, operand: &OperandPlan, width: usize) -> usize {
         last_element(operand.src, unpaged) / width,
         last_element(operand.dst, written) / operand.dst_unit(width),
         // These two may be read in halves of a pack.
-        sine.max(weight) / width.div_ceil(2),
+        angle.max(weight) / width.div_ceil(2),
         slot,
         head_dim,
     ];

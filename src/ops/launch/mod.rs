@@ -1,29 +1,36 @@
 //! Spreads a plan over GPU threads. CUDA and Metal differ only in their [`Limits`].
 
 mod arguments;
+mod built;
 mod cache;
 mod kernel;
 mod table;
+mod teams;
 #[cfg(test)]
 mod tests;
 
 pub(super) use arguments::Launch;
+pub(super) use built::{Built, Kernels, Rejection};
 pub(super) use cache::Cache;
 pub(super) use kernel::{Kernel, Variant};
 pub(super) use table::TableLaunch;
 
-use super::plan::buffer::{COUNT, DST, SLOTS, SRC, TABLE, WEIGHT};
+use super::plan::buffer::{DST, SIN, SLOTS, SRC, TABLE, WEIGHT};
+use super::storage::BUFFERS;
 
 /// What a back end puts in front of its own source, since neither compiler is given files.
 pub(super) const HEADERS: &str = concat!(
     include_str!("../../../kernels/prelude.h"),
+    include_str!("../../../kernels/formats.h"),
+    include_str!("../../../kernels/arguments.h"),
+    include_str!("../../../kernels/store.h"),
     include_str!("../../../kernels/rope.h"),
     include_str!("../../../kernels/table.h"),
 );
 
 /// The buffers of a rotation, in the order that the kernels take them.
-pub(super) const BUFFER_ORDER: [usize; COUNT] = [
-    TABLE, SRC[0], SRC[1], SRC[2], DST[0], DST[1], DST[2], WEIGHT[0], WEIGHT[1], WEIGHT[2],
+pub(super) const BUFFER_ORDER: [usize; BUFFERS] = [
+    TABLE, SIN, SRC[0], SRC[1], SRC[2], DST[0], DST[1], DST[2], WEIGHT[0], WEIGHT[1], WEIGHT[2],
     SLOTS[0], SLOTS[1], SLOTS[2],
 ];
 

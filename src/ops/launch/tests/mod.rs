@@ -1,12 +1,13 @@
 //! The choice of kernel and of threads, also for tensors too large to make in a test.
 
+mod building;
 mod source;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::{Cache, Grid, Kernel, Launch, Limits};
+use super::{Cache, Grid, Kernel, Launch, Limits, Variant};
 use crate::HeadLayout;
 use crate::ops::plan::Plan;
 use crate::ops::{Channels, Job, Norm, Turn, Window};
@@ -28,11 +29,15 @@ fn heads(dims: [usize; 3], first: usize) -> Result<Tensor> {
 }
 
 fn plan(block_pairs: usize, jobs: &[Job]) -> Result<Plan> {
+    plan_for_heads_of(128, block_pairs, jobs)
+}
+
+fn plan_for_heads_of(head_dim: usize, block_pairs: usize, jobs: &[Job]) -> Result<Plan> {
     let turn = Turn {
         channels: Channels {
-            head_dim: 128,
+            head_dim,
             start: 0,
-            pairs: 64,
+            pairs: head_dim / 2,
             block_pairs,
         },
         layout: HeadLayout::HeadsFirst,
@@ -40,7 +45,7 @@ fn plan(block_pairs: usize, jobs: &[Job]) -> Result<Plan> {
         cos_scale: 1.0,
         sin_scale: 1.0,
     };
-    let table = Tensor::zeros((2, 1, 1, 64), DType::F32, &Device::Cpu)?;
+    let table = Tensor::zeros((2, 1, 1, head_dim / 2), DType::F32, &Device::Cpu)?;
     Plan::new(&turn, &table, jobs)
 }
 
@@ -168,6 +173,56 @@ fn a_thread_takes_more_heads_only_when_the_gpu_is_full() -> Result<()> {
         let kernel = Kernel::choose(&plan, true, &limits);
         let (_, grid) = Launch::<u32>::new(&plan, kernel, &limits).unwrap();
         assert_eq!(grid, Grid { blocks, block }, "at {tokens} tokens");
+    }
+    Ok(())
+}
+
+#[test]
+fn fp8_keys_in_runs_of_16_are_written_in_packs() -> Result<()> {
+    let x = heads([1, 8, 3], 0)?;
+    let slots = Tensor::zeros(3, DType::I64, &Device::Cpu)?;
+    let keys = Tensor::zeros((2, 8, 8, 16, 16), DType::F8E4M3, &Device::Cpu)?;
+    let keys = keys.permute((0, 3, 1, 2, 4))?;
+    let job = Job {
+        slots: Some(&slots),
+        scale: Some(0.5),
+        ..Job::rotated("k", &x).to(&keys)
+    };
+    let plan = plan(64, &[job])?;
+    assert_eq!(name(&plan), "rope_fused_bf16");
+    let kernel = Kernel::choose(&plan, true, &LIMITS);
+    let [k, ..] = Launch::<u32>::new(&plan, kernel, &LIMITS)
+        .unwrap()
+        .0
+        .operands;
+    assert_eq!((k.scatters, k.run, k.run_stride), (0, 2, 32));
+    Ok(())
+}
+
+/// A GPU spends instructions on whole warps, however few of their threads have work.
+#[test]
+fn latent_attention_takes_about_as_many_warps_in_one_call_as_in_two() -> Result<()> {
+    let limits = Limits {
+        max_heads: 1,
+        ..LIMITS
+    };
+    for (dtype, q_heads) in [(DType::BF16, 128), (DType::BF16, 16), (DType::F32, 128)] {
+        let zeros = |heads, dim| Tensor::zeros((1, heads, 64, dim), dtype, &Device::Cpu);
+        let (q, k, latent) = (zeros(q_heads, 64)?, zeros(1, 64)?, zeros(1, 512)?);
+        let (q, k) = (Job::rotated("q", &q), Job::rotated("k", &k));
+        let latent = Job {
+            turns: false,
+            ..Job::rotated("latent", &latent)
+        };
+        let warps = |jobs: &[Job]| -> Result<usize> {
+            let plan = plan_for_heads_of(64, 1, jobs)?;
+            let kernel = Kernel::choose(&plan, true, &limits);
+            assert_eq!(kernel.variant, Variant::Packed);
+            let (_, Grid { blocks, block }) = Launch::<u32>::new(&plan, kernel, &limits).unwrap();
+            Ok(blocks.iter().product::<usize>() * block.iter().product::<usize>().div_ceil(32))
+        };
+        let (one, two) = (warps(&[q, k, latent])?, warps(&[q, k])? + warps(&[latent])?);
+        assert!(10 * one <= 11 * two, "{one} warps against {two}");
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use crate::ops::launch::arguments::{Norm, Operand, Pages, Strides, WeightKind};
+use crate::ops::launch::arguments::{Conversion, Norm, Operand, Pages, Strides, WeightKind};
 use crate::ops::launch::{HEADERS, Launch, TableLaunch};
 use crate::ops::table::IdKind;
 
@@ -49,10 +49,11 @@ fn assert_same_layouts<I>() {
         padding);
     assert_same_layout!(Pages as Pages<I>: kind offset batch_stride token_stride capacity
         block_size);
-    assert_same_layout!(Operand as Operand<I>: first_team teams heads lanes turning_lanes
-        passing_packs src dst scatters run run_stride padding norm pages);
+    assert_same_layout!(Operand as Operand<I>: dst_scale first_team teams heads head_step
+        piece_bits lanes turning_lanes passing_packs src dst scatters run run_stride conversion norm
+        pages);
     assert_same_layout!(Launch as Launch<I>: cos_scale sin_scale batch teams tokens start span
-        padding cos_offset sin_offset table_batch_stride table_token_stride operands);
+        table_is_narrow cos_offset sin_offset table_batch_stride table_token_stride operands);
     assert_same_layout!(TableLaunch as TableLaunch: batch tokens pairs first_pair pair_count start
         step id_kind id_offset axis_stride batch_stride token_stride radians fine coarse axes);
 }
@@ -71,6 +72,12 @@ fn kinds_have_one_numbering() {
         ("ID_I32", IdKind::I32 as u64),
         ("ID_I64", IdKind::I64 as u64),
         ("ID_F32", IdKind::F32 as u64),
+        ("TO_SAME", Conversion::Same as u64),
+        ("TO_F32", Conversion::F32 as u64),
+        ("TO_BF16", Conversion::BF16 as u64),
+        ("TO_F16", Conversion::F16 as u64),
+        ("TO_F64", Conversion::F64 as u64),
+        ("TO_F8E4M3", Conversion::F8E4M3 as u64),
         ("WEIGHT_STORED", WeightKind::Stored as u64),
         ("WEIGHT_F32", WeightKind::F32 as u64),
     ] {
@@ -84,31 +91,9 @@ fn metal_numbers_its_buffers_in_order() {
     let source = include_str!("../../../../kernels/rope.metal");
     let number = |after: &str| after.split_once(')').unwrap().0.parse().unwrap();
     let numbers: Vec<usize> = source.split("[[buffer(").skip(1).map(number).collect();
-    let (rotation, launches, table) = (1..14, [0, 0], 0..3);
+    let (rotation, launches, table) = (1..15, [0, 0], 0..3);
     assert_eq!(
         numbers,
         Vec::from_iter(rotation.chain(launches).chain(table))
     );
-}
-
-#[cfg(feature = "cuda")]
-#[test]
-fn nvrtc_compiles_for_old_and_future_gpus() -> candle_core::Result<()> {
-    use crate::ops::cuda::compile;
-
-    for architecture in [75, 80, 90] {
-        let ptx = compile(architecture)?.to_src();
-        assert!(ptx.contains(&format!(".target sm_{architecture}")));
-        assert_eq!(ptx.contains("cvt.rn.bf16x2.f32"), architecture >= 80);
-        // CI assembles these, and inspects the machine code.
-        if let Some(folder) = std::env::var_os("ROPE_PTX_FOLDER") {
-            std::fs::write(
-                std::path::Path::new(&folder).join(format!("{architecture}.ptx")),
-                ptx,
-            )?;
-        }
-    }
-    assert!(compile(9990)?.to_src().contains(".entry rope_packed_bf16"));
-    assert!(compile(61).err().unwrap().to_string().contains("got sm_61"));
-    Ok(())
 }

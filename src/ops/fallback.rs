@@ -1,0 +1,239 @@
+//! The back end of a GPU that cannot build our kernels: Candle's own copies move the data to and
+//! from [`portable`](super::portable).
+
+use std::cmp::Reverse;
+
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::{DType, Device, Layout, Result, Shape, Storage, Tensor, bail};
+
+use super::output::into_tensor;
+use super::plan::{OperandPlan, Pages, Plan, buffer};
+use super::storage::{Buffers, Held};
+use super::table::{self, Angles, IdKind, TablePlan};
+use super::{portable, table_dtype};
+
+/// The size and the stride of each dimension.
+type Dims<'a> = &'a [(usize, usize)];
+
+/// Evaluates `$body` on what is inside two storages of one device.
+macro_rules! on_one_device {
+    ($from:expr, $to:expr, |$a:ident, $b:ident| $body:expr) => {
+        match ($from, $to) {
+            (Storage::Cpu($a), Storage::Cpu($b)) => $body,
+            (Storage::Cuda($a), Storage::Cuda($b)) => $body,
+            (Storage::Metal($a), Storage::Metal($b)) => $body,
+            _ => bail!("rope: a copy must stay on one device"),
+        }
+    };
+}
+
+/// Makes every result before it writes any, so that a refusal changes no tensor.
+pub(super) fn rotate(plan: &Plan, buffers: &mut Buffers) -> Result<()> {
+    let mut results = Vec::new();
+    for (i, operand) in plan.operands.iter().enumerate() {
+        if operand.heads > 0 {
+            let slots = operand.pages.map(|pages| slots(plan, &pages, buffers, i));
+            results.push((i, result(plan, buffers, i)?, slots.transpose()?));
+        }
+    }
+    for (i, result, slots) in results {
+        let operand = &plan.operands[i];
+        let dst = writable(buffers, buffer::DST[i], result.elem_count())?;
+        match operand.pages.zip(slots) {
+            Some((pages, slots)) => fill_pages(operand, &pages, &slots, &result, dst)?,
+            None => {
+                let at = operand.dst;
+                let strides = [at.batch, at.head, at.token, at.channel];
+                scatter(&result, dst, at.offset, &strides)?
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Computes the table on the host, in f64, since Candle's own sine is not exact at large angles.
+pub(super) fn table(plan: &TablePlan, angles: &Angles, buffers: &mut Buffers) -> Result<()> {
+    let dims = [
+        (plan.batch, plan.batch_stride),
+        (plan.tokens, plan.token_stride),
+        (angles.axis_count, plan.axis_stride),
+    ];
+    let ids = match plan.id_kind {
+        IdKind::Absent => Tensor::zeros(dims.map(|dim| dim.0).to_vec(), DType::F64, &Device::Cpu)?,
+        _ => read_back(buffers.get(table::buffer::IDS)?, plan.id_offset, &dims)?,
+    };
+    let mut radians = Vec::new();
+    for row in ids.to_dtype(DType::F64)?.to_vec3::<f64>()? {
+        for (token, ids) in (0..).zip(row) {
+            let counted = (plan.start + plan.step * token) as f64;
+            let pairs = std::iter::zip(&angles.radians, &angles.axes);
+            radians.extend(pairs.map(|(frequency, &axis)| (ids[axis] + counted) * frequency));
+        }
+    }
+    let radians = Tensor::new(radians, &Device::Cpu)?;
+    let dst = writable(buffers, table::buffer::TABLE, 2 * radians.elem_count())?;
+    let table = Tensor::cat(&[radians.cos()?, radians.sin()?], 0)?.to_dtype(dst.dtype())?;
+    scatter(&table.to_device(&dst.device())?, dst, 0, &[1])
+}
+
+/// Candle has no cast to fp8 on a GPU, and its casts from f64 to 16 bits round twice.
+pub(super) fn converts(from: DType, to: DType) -> bool {
+    !matches!(
+        (from, to),
+        (_, DType::F8E4M3) | (DType::F64, DType::BF16 | DType::F16)
+    )
+}
+
+/// What operand `i` becomes, as `[batch, heads, tokens, head_dim]` in the dtype of its destination.
+fn result(plan: &Plan, buffers: &Buffers, i: usize) -> Result<Tensor> {
+    let (operand, src) = (&plan.operands[i], buffers.get(buffer::SRC[i])?);
+    let (at, channels) = (operand.src, operand.channels);
+    let (wide, dtype) = (
+        table_dtype(src.dtype()),
+        buffers.get(buffer::DST[i])?.dtype(),
+    );
+    if !converts(src.dtype(), dtype) {
+        bail!("Candle's ops cannot round {:?} to {dtype:?}", src.dtype())
+    }
+    let dims = [
+        (plan.batch, at.batch),
+        (operand.heads, at.head),
+        (plan.tokens, at.token),
+        (channels.head_dim, at.channel),
+    ];
+    let mut x = gather(src, at.offset, &dims)?.to_dtype(wide)?;
+    if let Some(norm) = operand.norm {
+        let dims = [(channels.head_dim, norm.weight_stride)];
+        let weight = gather(buffers.get(buffer::WEIGHT[i])?, norm.weight_offset, &dims)?;
+        x = portable::norm(&x, &weight.to_dtype(wide)?, norm.eps, norm.adds_one)?;
+    }
+    if channels.pairs > 0 {
+        let dims = [
+            (plan.batch, plan.table_batch_stride),
+            (plan.tokens, plan.table_token_stride),
+            (channels.pairs, 1),
+        ];
+        let rows = |buffer, offset| gather(buffers.get(buffer)?, offset, &dims)?.to_dtype(wide);
+        let cos = (rows(buffer::TABLE, plan.cos_offset)? * plan.scales[0])?;
+        let sin = (rows(buffer::SIN, plan.sin_offset)? * plan.scales[1])?;
+        x = portable::turn(&x, &cos, &sin, channels)?;
+    }
+    x.to_dtype(dtype)
+}
+
+fn slots(plan: &Plan, pages: &Pages, buffers: &Buffers, i: usize) -> Result<Vec<Vec<i64>>> {
+    let dims = [
+        (plan.batch, pages.slot_batch_stride),
+        (plan.tokens, pages.slot_token_stride),
+    ];
+    let slots = read_back(buffers.get(buffer::SLOTS[i])?, pages.slot_offset, &dims)?;
+    slots.to_dtype(DType::I64)?.to_vec2()
+}
+
+/// As the kernels do, this skips a token whose slot is outside the cache.
+fn fill_pages(
+    operand: &OperandPlan,
+    pages: &Pages,
+    slots: &[Vec<i64>],
+    result: &Tensor,
+    dst: &mut Storage,
+) -> Result<()> {
+    let (at, size) = (operand.dst, pages.block_size);
+    let strides = [at.head, pages.run_stride, at.channel];
+    for (batch, slots) in slots.iter().enumerate() {
+        for (token, &slot) in slots.iter().enumerate() {
+            let slot = usize::try_from(slot).unwrap_or(usize::MAX);
+            if slot < pages.blocks * size {
+                let heads = result.get(batch)?.get_on_dim(1, token)?;
+                let runs = heads.reshape((operand.heads, (), pages.run))?;
+                let offset = at.offset + slot / size * at.batch + slot % size * at.token;
+                scatter(&runs, dst, offset, &strides)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A contiguous copy of a view.
+fn gather(storage: &Storage, offset: usize, dims: Dims) -> Result<Tensor> {
+    check_reach(dims)?;
+    let (sizes, strides): (Vec<_>, Vec<_>) = dims.iter().copied().unzip();
+    let layout = Layout::new(sizes.into(), strides, offset);
+    let mut copy = zeros(storage, layout.shape())?;
+    on_one_device!(storage, &mut copy, |from, to| from
+        .copy_strided_src(to, 0, &layout))?;
+    Ok(into_tensor((copy, layout.shape().clone())))
+}
+
+/// The same, on the host. This waits for the device.
+fn read_back(storage: &Storage, offset: usize, dims: Dims) -> Result<Tensor> {
+    let on_host = match storage {
+        Storage::Cpu(storage) => storage.to_cpu_storage(),
+        Storage::Cuda(storage) => storage.to_cpu_storage(),
+        Storage::Metal(storage) => storage.to_cpu_storage(),
+    };
+    gather(&Storage::Cpu(on_host?), offset, dims)
+}
+
+/// Writes `values` into a view. Candle's one write into a view copies evenly spaced rows of
+/// adjacent elements, so this finds the longest rows and the most of them, and repeats that.
+fn scatter(values: &Tensor, dst: &mut Storage, offset: usize, strides: &[usize]) -> Result<()> {
+    let mut order = Vec::from_iter(0..strides.len());
+    order.sort_by_key(|&dim| Reverse(strides[dim]));
+    let mut dims: Vec<(usize, usize)> = Vec::new();
+    for (size, stride) in order.iter().map(|&dim| (values.dims()[dim], strides[dim])) {
+        match dims.last_mut() {
+            _ if size == 1 => {}
+            Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
+            _ => dims.push((size, stride)),
+        }
+    }
+    let (width, _) = dims.pop_if(|dim| dim.1 == 1).unwrap_or((1, 1));
+    let (rows, row_stride) = dims.pop().unwrap_or((1, width));
+    check_reach(&[(rows, row_stride), (width, 1)])?;
+    let mut starts = vec![offset];
+    for (size, stride) in dims {
+        let along = |start: usize| (0..size).map(move |i| start + i * stride);
+        starts = starts.into_iter().flat_map(along).collect();
+    }
+
+    let values = values.permute(order)?.contiguous()?;
+    let (src, layout) = values.storage_and_layout();
+    for (i, start) in starts.into_iter().enumerate() {
+        let first = layout.start_offset() + i * rows * width;
+        on_one_device!(&*src, &mut *dst, |from, to| from
+            .copy2d(to, rows, width, width, row_stride, first, start))?;
+    }
+    Ok(())
+}
+
+/// Candle's GPU kernels count in 32 bits, and wrap around in silence.
+fn check_reach(dims: Dims) -> Result<()> {
+    let count: usize = dims.iter().map(|dim| dim.0).product();
+    let last: usize = dims.iter().map(|(size, stride)| (size - 1) * stride).sum();
+    if u32::try_from(count.max(last)).is_err() {
+        bail!("Candle's copies reach 2^32 elements, got the sizes and strides {dims:?}")
+    }
+    Ok(())
+}
+
+/// Candle's copies take no memory that is unwritten, so a new tensor first gets its `len` zeros.
+fn writable<'a>(buffers: &'a mut Buffers, buffer: usize, len: usize) -> Result<&'a mut Storage> {
+    match &mut buffers.held[buffers.owner[buffer]] {
+        Some(Held::Write(storage)) => Ok(storage),
+        Some(Held::New(storage)) => {
+            **storage = zeros(storage, &len.into())?;
+            Ok(storage)
+        }
+        Some(Held::Read(_)) | None => bail!("rope: buffer {buffer} is not held for writing"),
+    }
+}
+
+fn zeros(like: &Storage, shape: &Shape) -> Result<Storage> {
+    let dtype = like.dtype();
+    Ok(match like {
+        Storage::Cpu(like) => Storage::Cpu(like.device().zeros_impl(shape, dtype)?),
+        Storage::Cuda(like) => Storage::Cuda(like.device().zeros_impl(shape, dtype)?),
+        Storage::Metal(like) => Storage::Metal(like.device().zeros_impl(shape, dtype)?),
+    })
+}
