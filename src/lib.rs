@@ -38,6 +38,7 @@
 //! | move keys that are already rotated | [`RotaryEmbedding::shift`] |
 //! | speed up a model that calls `candle_nn::rotary_emb` | [`rotary_emb`] |
 //! | give a kernel of your own the angles | [`Rotation::cos_sin`] |
+//! | learn whether a GPU runs this crate's kernels | [`KernelPath`] |
 //! | use a scheme that this crate lacks | [`Frequencies`], [`Rotation::from_cos_sin`] |
 //!
 //! The features `cuda` and `metal` add the GPU back ends, and switch on Candle's own.
@@ -63,6 +64,7 @@ pub use frequencies::{AxialLayout, Frequencies, MropeLayout};
 pub use layers::LayerEmbeddings;
 pub use layout::HeadLayout;
 pub use operand::{Destination, HeadNorm, Operand};
+pub use ops::KernelPath;
 pub use pairing::Pairing;
 pub use positions::forms::{Delta, Positions};
 pub use rotation::Rotation;

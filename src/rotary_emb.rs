@@ -72,10 +72,6 @@ fn rotate(
         sin_scale: 1.0,
     };
     let run = |cos: &Tensor, sin: &Tensor| {
-        if !xs.device().is_cpu() {
-            let table = Table::Apart { cos, sin }.joined(turn.window)?;
-            return ops::rotate(&turn, &table, [Job::rotated("xs", xs)]).map(|[xs]| xs);
-        }
         ops::rotate(&turn, Table::Apart { cos, sin }, [Job::rotated("xs", xs)]).map(|[xs]| xs)
     };
     let wide = table_dtype(xs.dtype());

@@ -367,6 +367,7 @@ impl Rotation {
             }
             None => self.table.to_dtype(DType::F64)?,
         };
+        ops::share_with_threads(table.device())?;
         Ok(self.table_f64.get_or_init(|| table))
     }
 }

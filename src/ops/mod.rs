@@ -7,7 +7,11 @@ mod autograd;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_memory;
 mod error;
+#[cfg(any(test, feature = "cuda", feature = "metal"))]
+mod fallback;
 mod job;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;
@@ -17,11 +21,13 @@ mod lock;
 mod metal;
 mod output;
 mod overlap;
+mod path;
 mod plan;
 mod portable;
 #[cfg(test)]
 mod reference;
 mod storage;
+mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -30,9 +36,11 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 pub(crate) use job::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
 use output::Output;
+pub use path::KernelPath;
 use plan::{Format, Plan, buffer};
 pub(crate) use plan::{check_positions, counts, protect_cache};
 use storage::Buffers;
+pub(crate) use stream::{check_upload, share_with_threads};
 use table::TablePlan;
 pub(crate) use table::{Angles, Ids};
 
@@ -86,10 +94,6 @@ fn check_and_run(
     new: &mut [Option<Output>],
 ) -> Result<()> {
     check_and_run_with(turn, table, jobs, new, |plan, buffers| {
-        let converts = |x: &plan::OperandPlan| x.dst_format != plan::Stored::Float(plan.format);
-        if plan.operands.iter().any(converts) && !table.tensors()[0].device().is_cpu() {
-            bail!("rope: no GPU stores into another dtype yet")
-        }
         match table.tensors()[0].device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
             #[cfg(feature = "cuda")]

@@ -13,7 +13,7 @@ use super::lock::lock_of;
 use super::output::Output;
 
 /// The most buffers that a launch has.
-pub(super) const BUFFERS: usize = super::plan::buffer::COUNT + 1;
+pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
 
 /// How long a call that holds a lock waits for another. It grows with each attempt, so that it
 /// outlasts whoever has that one.
@@ -275,7 +275,7 @@ impl Request<'_> {
         let len = match storage {
             Storage::Cpu(storage) => cpu::len(storage),
             #[cfg(feature = "cuda")]
-            Storage::Cuda(storage) => super::cuda::len(storage),
+            Storage::Cuda(storage) => super::cuda_memory::len(storage),
             #[cfg(feature = "metal")]
             Storage::Metal(storage) => storage.buffer().length() / dtype.size_in_bytes(),
             _ => return super::missing_back_end(tensor.device()),

@@ -185,7 +185,7 @@ impl<'a> Positions<'a> {
 fn upload(ids: &Tensor, device: &Device) -> Result<Tensor> {
     match ids.elem_count() {
         0 => Ok(ids.clone()),
-        _ => ids.to_device(device),
+        _ => crate::ops::check_upload(device).and_then(|()| ids.to_device(device)),
     }
 }
 

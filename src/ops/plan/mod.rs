@@ -29,11 +29,11 @@ pub(super) mod buffer {
     /// The cosines. Its storage holds the sines too, unless the caller brought two tensors.
     pub const TABLE: usize = 12;
     pub const SIN: usize = 13;
-    pub const COUNT: usize = 13;
+    pub const COUNT: usize = 14;
 }
 
 /// The dtypes that kernels take, so that a match on one needs no default.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Format {
     F32,
     BF16,
@@ -143,7 +143,6 @@ pub(super) struct Checked {
     pub batch: usize,
     pub tokens: usize,
     /// What the operands are computed in, f32 or f64. On a GPU it may also be their own format.
-    #[allow(dead_code)]
     pub table_format: Format,
     /// In [`buffer::TABLE`].
     pub cos_offset: usize,

@@ -11,11 +11,13 @@ use crate::ops::cuda;
 use crate::ops::launch::Limits;
 #[cfg(feature = "metal")]
 use crate::ops::metal;
-use crate::ops::{self, Angles, Ids, Job, Table, Turn};
+use crate::ops::{self, Angles, Ids, Job, Table, Turn, fallback};
 
 #[derive(Debug)]
 pub enum BackEnd {
     Cpu(Level),
+    /// What a GPU runs if it cannot build the kernels, here on the CPU.
+    Portable,
     /// A GPU, or a driver that stands in for one.
     #[cfg(feature = "cuda")]
     Cuda(Device, Limits),
@@ -27,6 +29,7 @@ pub enum BackEnd {
 pub static ALL: LazyLock<Vec<BackEnd>> = LazyLock::new(|| {
     let levels = Level::available().into_iter();
     let all = levels.map(|(_, level)| BackEnd::Cpu(level));
+    let all = all.chain([BackEnd::Portable]);
     #[cfg(feature = "cuda")]
     let all = all.chain(sizes(BackEnd::Cuda, Device::new_cuda(0), cuda::LIMITS));
     #[cfg(feature = "metal")]
@@ -64,7 +67,7 @@ fn sizes(
 impl BackEnd {
     pub fn device(&self) -> &Device {
         match self {
-            Self::Cpu(_) => &Device::Cpu,
+            Self::Cpu(_) | Self::Portable => &Device::Cpu,
             #[cfg(feature = "cuda")]
             Self::Cuda(device, _) => device,
             #[cfg(feature = "metal")]
@@ -76,6 +79,13 @@ impl BackEnd {
         dtype != DType::F64 || !self.device().is_metal()
     }
 
+    pub fn converts(&self, from: DType, to: DType) -> bool {
+        match self {
+            Self::Portable => fallback::converts(from, to),
+            _ => self.supports(from) && self.supports(to),
+        }
+    }
+
     pub fn rotate<'a, const N: usize>(
         &self,
         turn: &Turn,
@@ -84,6 +94,7 @@ impl BackEnd {
     ) -> Result<[Tensor; N]> {
         ops::rotate_with(turn, table, jobs, |plan, buffers| match self {
             Self::Cpu(level) => cpu::rotate(*level, plan, buffers),
+            Self::Portable => fallback::rotate(plan, buffers),
             #[cfg(feature = "cuda")]
             Self::Cuda(device, limits) => {
                 cuda::rotate(device.as_cuda_device()?, limits, plan, buffers)
@@ -103,6 +114,7 @@ impl BackEnd {
             self.device(),
             |plan, buffers| match self {
                 Self::Cpu(level) => cpu::table(*level, plan, angles, buffers),
+                Self::Portable => fallback::table(plan, angles, buffers),
                 #[cfg(feature = "cuda")]
                 Self::Cuda(device, limits) => {
                     cuda::table(device.as_cuda_device()?, limits, plan, angles, buffers)

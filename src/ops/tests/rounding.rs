@@ -90,7 +90,7 @@ fn check(x: &Tensor, turns: bool, dtype: DType, scale: Option<f32>) -> Result<()
     let stored = |&value| reference::stored(value, x.dtype(), dtype, scale);
     let wanted: Vec<_> = exact.iter().map(stored).collect();
 
-    let supports = |back_end: &&BackEnd| back_end.supports(x.dtype()) && back_end.supports(dtype);
+    let supports = |back_end: &&BackEnd| back_end.converts(x.dtype(), dtype);
     for back_end in ALL.iter().filter(supports) {
         let device = back_end.device();
         let dst = Tensor::ones(x.shape(), dtype, CPU)?.to_device(device)?;

@@ -260,14 +260,14 @@ impl Case {
         let wanted = [0, 1, 2].map(|index| self.wanted(index, &before[index]).unwrap());
         let mut first_on_cpu = [None, None, None];
         let supports = |back_end: &&BackEnd| {
-            back_end.supports(self.dtype) && (0..3).all(|i| back_end.supports(self.stored(i).dtype))
+            (0..3).all(|i| back_end.converts(self.dtype, self.stored(i).dtype))
         };
         for back_end in ALL.iter().filter(supports) {
             let after = on(back_end.device());
             for (i, result) in self.results(back_end, &after)?.iter().enumerate() {
                 let operand = &self.operands[i];
                 assert_within(back_end, result, &wanted[i])?;
-                if back_end.device().is_cpu() {
+                if matches!(back_end, BackEnd::Cpu(_)) {
                     let got = bits(result)?;
                     let first = first_on_cpu[i].get_or_insert(got.clone());
                     assert!(*first == got, "{back_end:?} differs from the first level");
