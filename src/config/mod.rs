@@ -13,6 +13,7 @@ mod gguf;
 mod json;
 mod keys;
 mod limits;
+mod numbering;
 mod overrides;
 mod parameters;
 mod reader;

@@ -13,6 +13,7 @@ use super::keys::{DIRECTION, HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_SLICE};
 use super::parameters::RopeParameters;
 use super::report::Origin;
 use super::stated::{Offer, Rank, Unread};
+use super::value::Object;
 use crate::Pairing;
 use crate::convention::{Direction, RotarySlice, Tower};
 
@@ -31,6 +32,8 @@ pub struct Overrides {
     pub slice: Option<RotarySlice>,
     /// By path, the parameters whose rope type a later override has replaced, and that type.
     pub carried: BTreeMap<String, &'static str>,
+    /// The keys that only position ids need.
+    pub numbering: Object,
 }
 
 impl Overrides {

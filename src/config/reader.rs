@@ -10,12 +10,14 @@ use serde_json::Value;
 use super::gguf::file::GgufFile;
 use super::json::document::Document;
 use super::limits::MAX_BYTES;
+use super::numbering;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
 use super::request::{Request, Source};
 use super::rope_config::RopeConfig;
 use crate::Pairing;
 use crate::convention::Tower;
+use crate::positions::Numbering;
 
 /// Reads a `config.json` where [`RopeConfig::from_json`] is not enough.
 ///
@@ -78,6 +80,24 @@ impl ConfigReader {
         self
     }
 
+    /// States a value for [`RopeConfig::numbering`], under the key that a `config.json` has for it.
+    /// The key `model_type` takes the rule of that model, without its defaults.
+    ///
+    /// ```no_run
+    /// let numbering = candle_rope::ConfigReader::new()
+    ///     .numbering_key("model_type", "qwen3_vl")
+    ///     .numbering_key("image_token_id", 151655)
+    ///     .numbering_key("video_token_id", 151656)
+    ///     .numbering_key("spatial_merge_size", 2)
+    ///     .read_gguf(std::fs::File::open("Qwen3-VL-2B.gguf")?)?
+    ///     .numbering()?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn numbering_key(mut self, key: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.overrides.numbering.insert(key.into(), value.into());
+        self
+    }
+
     /// Makes an error of every value that has [no effect](crate::NoteKind::NoEffect), in the file
     /// or in a later override. This is for a program that shows no [notes](RopeConfig::notes).
     ///
@@ -108,6 +128,16 @@ impl ConfigReader {
         self.run(Document::parse(json.as_ref())?)
     }
 
+    /// Like [`RopeConfig::numbering`], for a program that wants only the ids, such as a data loader.
+    /// A model with a rule of its own is numbered even if its sizes give no valid rotation.
+    pub fn read_numbering(&self, json: impl AsRef<[u8]>) -> Result<Numbering> {
+        let request = self.request(Document::parse(json.as_ref())?);
+        match request.run() {
+            Ok(built) => numbering::read(&request, Ok(&built)),
+            Err(error) => numbering::read(&request, Err(error)),
+        }
+    }
+
     /// Like [`RopeConfig::from_gguf`]. A [`convention`](Self::convention) is then the name of a
     /// GGUF architecture.
     pub fn read_gguf(&self, file: impl Read + Seek) -> Result<RopeConfig> {
@@ -126,15 +156,19 @@ impl ConfigReader {
     }
 
     fn run(&self, source: impl Source + 'static) -> Result<RopeConfig> {
+        RopeConfig::run(self.request(source))
+    }
+
+    fn request(&self, source: impl Source + 'static) -> Request {
         let Self {
             overrides,
             is_strict,
         } = self.clone();
-        RopeConfig::run(Request {
+        Request {
             source: Arc::new(source),
             overrides,
             is_strict,
-        })
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use candle_core::{Result, bail};
 use serde_json::Value;
 
 use super::keys::Key;
+use super::numbering::places::Places;
 use super::overrides::Overrides;
 use super::report::{Note, NoteKind};
 use super::resolve::build::{Built, build};
@@ -29,6 +30,11 @@ pub struct Request {
 /// calls, each with its tables of models.
 pub trait Source: Debug + Send + Sync + RefUnwindSafe {
     fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>>;
+
+    /// What the file says of position ids, which in most formats is nothing.
+    fn places<'a>(&'a self, _: &'a Overrides) -> Result<Places<'a>> {
+        Ok(Places::default())
+    }
 }
 
 #[derive(Debug)]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use candle_core::{Result, bail};
 
 use super::json::NoFile;
+use super::numbering;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
 use super::report::{Note, Setting};
@@ -15,6 +16,7 @@ use super::resolve::build::Built;
 use super::value::printable;
 use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
 use crate::frequencies::Spec;
+use crate::positions::Numbering;
 use crate::{Frequencies, Pairing};
 
 /// A model's rotation, resolved and checked. Cheap to clone.
@@ -245,6 +247,17 @@ impl RopeConfig {
         } else {
             Tower::Text
         }
+    }
+
+    /// The model's way of numbering its tokens, with token ids, merge sizes, clocks and windows
+    /// from the file.
+    ///
+    /// Fails if the crate does not have the model's rule, or if a key that the rule needs is bad.
+    /// A GGUF file with several position axes states neither, and needs
+    /// [`ConfigReader::numbering_key`](crate::ConfigReader::numbering_key). None of this affects
+    /// the rotation.
+    pub fn numbering(&self) -> Result<Numbering> {
+        numbering::read(&self.request, Ok(&self.model))
     }
 
     /// Stated keys that had no effect, deliberate differences from transformers, and reminders

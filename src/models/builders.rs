@@ -1,6 +1,7 @@
 //! A method for each way in which a family can differ from Llama, so that a row reads as one line.
 
 use super::layers::{LayerType, Pattern, Rotated};
+use super::numbering::{Ids, Rule};
 use super::row::{Blocks, Change, Channels, Computed, Family, Head, Keys, Switch, Then};
 use super::when::When;
 use crate::convention::{Axes, Direction, RotarySlice, Width};
@@ -105,5 +106,7 @@ impl Family {
         self.rules.unscaled_is_whole_upstream = false;
         self
     }
+    pub const fn ids(self, rule: &'static Rule) -> Self { Self { ids: Some(Ids::Rule(rule)), ..self } }
+    pub const fn no_ids(self, reason: &'static str) -> Self { Self { ids: Some(Ids::Refused(reason)), ..self } }
     pub const fn reminder(self, text: &'static str) -> Self { Self { reminder: Some(text), ..self } }
 }

@@ -1,5 +1,7 @@
 //! Composite models, and where each keeps its towers.
 
+use super::numbering::decoders::*;
+use super::numbering::{Ids, Rule};
 use crate::convention::Tower;
 
 /// Where a composite model that is not in the table may keep its text tower.
@@ -18,6 +20,8 @@ pub struct Container {
     /// Where the files of the model's own code keep the text tower instead.
     pub original_text: Option<Part>,
     pub vision: Option<Part>,
+    /// How a prompt is numbered, if not as the text tower's row has it.
+    pub ids: Option<Ids>,
 }
 
 /// A tower's sub-config, which may be another container.
@@ -44,6 +48,7 @@ const fn container(names: &'static str) -> Container {
         text: None,
         original_text: None,
         vision: None,
+        ids: None,
     }
 }
 
@@ -52,6 +57,8 @@ impl Container {
     pub const fn text(self, part: Part) -> Self { Self { text: Some(part.or_at("text_config")), ..self } }
     pub const fn vision(self, part: Part) -> Self { Self { vision: Some(part.or_at("vision_config")), ..self } }
     pub const fn original_text(self, part: Part) -> Self { Self { original_text: Some(part), ..self } }
+    pub const fn ids(self, rule: &'static Rule) -> Self { Self { ids: Some(Ids::Rule(rule)), ..self } }
+    pub const fn no_ids(self, reason: &'static str) -> Self { Self { ids: Some(Ids::Refused(reason)), ..self } }
 }
 
 impl Container {
@@ -122,15 +129,17 @@ pub static CONTAINERS: &[Container] = &[
     container("audioflamingo3 internvl llava_onevision musicflamingo ovis2 qwen2_audio").text(any("qwen2")),
     container("aya_vision cohere2_vision").text(any("cohere2")),
     container("chmv2").vision(any("dinov3_vit").at("backbone_config")
-        .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 24}"#)),
+        .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 24, "num_register_tokens": 4}"#)),
     container("clvp").text(own("clvp_encoder")),
     container("cohere_asr_v2").text(own("cohere_asr_v2_decoder").at("decoder_config")),
-    container("cohere_compass").text(own("cohere_compass_text")).vision(own("cohere_compass_vision")),
+    container("cohere_compass").text(own("cohere_compass_text")).vision(own("cohere_compass_vision"))
+        .ids(&COHERE_COMPASS),
     container("colmodernvbert").text(any("modernvbert").at("vlm_config")),
     container("colpali").text(any("paligemma").at("vlm_config")),
-    container("colqwen2").text(any("qwen2_vl").at("vlm_config")).vision(any("qwen2_vl").at("vlm_config")),
-    container("cosmos3_edge").text(own("cosmos3_edge_text")),
-    container("cosmos3_omni").text(any("qwen3_vl_text")).vision(own("qwen3_vl_vision")),
+    container("colqwen2").text(any("qwen2_vl").at("vlm_config")).vision(any("qwen2_vl").at("vlm_config"))
+        .no_ids("transformers numbers its images as text, though the Qwen2-VL inside it does not"),
+    container("cosmos3_edge").text(own("cosmos3_edge_text")).ids(&COSMOS3_EDGE),
+    container("cosmos3_omni").text(any("qwen3_vl_text")).vision(own("qwen3_vl_vision")).ids(&QWEN3_VL),
     container("deepseek_ocr2").text(own("deepseek_ocr2_text")),
     container("deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video perception_lm \
         smolvlm video_llava vipllava").text(any("llama")),
@@ -140,7 +149,7 @@ pub static CONTAINERS: &[Container] = &[
     container("dots3_note").text(own("dots3_note_text")).vision(own("dots3_note_vision_encoder")),
     container("embedding_gemma2").text(own("embedding_gemma2_text")).vision(any("gemma4_vision").required()),
     container("emu3").text(own("emu3_text_model")),
-    container("ernie4_5_vl_moe").text(own("ernie4_5_vl_moe_text")).vision(own("ernie4_5_vl_moe_vision")),
+    container("ernie4_5_vl_moe").text(own("ernie4_5_vl_moe_text")).vision(own("ernie4_5_vl_moe_vision")).ids(&ERNIE_VL),
     container("exaone4_5").text(any("exaone4")).vision(own("exaone4_5_vision")),
     container("fast_vlm").text(any("qwen2")
         .when_absent(r#"{"hidden_size": 3584, "num_attention_heads": 28, "num_hidden_layers": 28}"#)),
@@ -153,12 +162,12 @@ pub static CONTAINERS: &[Container] = &[
     container("gemma4_assistant").text(any("gemma4_text")),
     container("gemma4_unified").text(own("gemma4_unified_text")),
     container("gemma4_unified_assistant").text(any("gemma4_unified_text")),
-    container("glm46v glmga").text(any("glm4v_text")).vision(any("glm4v_vision")),
-    container("glm4v").text(own("glm4v_text")).vision(own("glm4v_vision")),
-    container("glm4v_moe").text(own("glm4v_moe_text")).vision(own("glm4v_moe_vision")),
+    container("glm46v glmga").text(any("glm4v_text")).vision(any("glm4v_vision")).ids(&GLM46V),
+    container("glm4v").text(own("glm4v_text")).vision(own("glm4v_vision")).ids(&GLM4V),
+    container("glm4v_moe").text(own("glm4v_moe_text")).vision(own("glm4v_moe_vision")).ids(&GLM4V_MOE),
     container("glm5_next").text(own("glm5_next_text")).vision(own("glm5_next_vision")),
     container("glm_image").text(own("glm_image_text")),
-    container("glm_ocr").text(own("glm_ocr_text")).vision(own("glm_ocr_vision")),
+    container("glm_ocr").text(own("glm_ocr_text")).vision(own("glm_ocr_vision")).ids(&GLM_OCR),
     container("glmasr").text(any("llama")
         .defaults(r#"{"hidden_size": 2048, "num_attention_heads": 16, "max_position_embeddings": 8192, "num_hidden_layers": 28}"#)),
     container("got_ocr2 pp_chart2table").text(any("qwen2")
@@ -166,14 +175,14 @@ pub static CONTAINERS: &[Container] = &[
     container("granite4_vision").text(own("granite4_vision_text")),
     container("granite_docling").text(own("granite_docling_text")),
     container("granite_speech granite_speech_plus").text(any("granite")),
-    container("hy_v4_vl").text(own("hy_v4_vl_text")),
+    container("hy_v4_vl").text(own("hy_v4_vl_text")).ids(&HY_V4_VL),
     container("hyperclovax_vision_v2").text(any("hyperclovax")).vision(own("qwen2_5_vl_vision")),
     container("idefics2").text(any("mistral")
         .when_absent(r#"{"max_position_embeddings": 32768}"#)),
     container("inkling2").vision(own("inkling2_vision")),
     container("inkling2_loop").vision(any("inkling2_vision")),
     container("internvl_chat").text(typed_at("llm_config")),
-    container("jev minicpm_ocr minicpmv4_6 minicpmv4_7").text(any("qwen3_5_text")),
+    container("jev minicpm_ocr minicpmv4_6").text(any("qwen3_5_text")).ids(&ALL_AS_TEXT),
     container("kimi_k25").text(any("deepseek_v3")).vision(own("kimi_k25_vision")),
     container("kimi_k3").text(any("kimi_linear")),
     container("kimi_vl").text(any("deepseek_v3").required()),
@@ -182,17 +191,18 @@ pub static CONTAINERS: &[Container] = &[
     container("lighton_ocr").text(any("qwen3")
         .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "max_position_embeddings": 40960, "num_hidden_layers": 28, "rope_theta": 1e6}"#))
         .vision(any("pixtral")
-        .when_absent(r#"{"head_dim": 64}"#)),
+        .when_absent(r#"{"head_dim": 64, "patch_size": 14}"#)),
     container("llama4").text(own("llama4_text")).vision(own("llama4_vision_model")),
     container("llava_llama").text(any("llama").at("llm_cfg").required()),
     container("llava_onevision1_5").text(any("qwen3")).vision(own("llava_onevision1_5_vision")),
+    container("minicpmv4_7").text(any("qwen3_5_text")).no_ids("it lays the slices of an image out on one canvas"),
     container("minimax_m3_vl").text(own("minimax_m3_vl_text")).vision(own("minimax_m3_vl_vision")),
     container("mistral3").text(any("mistral")
         .when_absent(r#"{"hidden_size": 5120, "head_dim": 128, "num_hidden_layers": 40, "rope_theta": 1e9}"#))
         .vision(any("pixtral")
-        .when_absent(r#"{"head_dim": 64}"#)),
+        .when_absent(r#"{"head_dim": 64, "patch_size": 14}"#)),
     container("mistral_large4").text(own("mistral_large4_text")).vision(any("pixtral")
-        .when_absent(r#"{"hidden_size": 2048, "num_hidden_layers": 30}"#)),
+        .when_absent(r#"{"hidden_size": 2048, "num_hidden_layers": 30, "patch_size": 14}"#)),
     container("mllama").text(own("mllama_text_model")),
     container("modernvbert").text(any("modernbert")),
     container("molmo2").text(own("molmo2_text")),
@@ -206,32 +216,36 @@ pub static CONTAINERS: &[Container] = &[
         .when_absent(r#"{"num_attention_heads": 8, "max_position_embeddings": 8192, "num_hidden_layers": 12}"#)),
     container("ovis2_5").text(any("qwen3")).original_text(any("qwen3").at("llm_config"))
         .vision(own("ovis2_5_vision")),
-    container("paddleocr_vl").text(own("paddleocr_vl_text").may_be_flat()).vision(own("paddleocr_vl_vision")),
+    container("paddleocr_vl").text(own("paddleocr_vl_text").may_be_flat()).vision(own("paddleocr_vl_vision"))
+        .ids(&PADDLEOCR_VL),
     container("paligemma").text(any("gemma")
-        .when_absent(r#"{"hidden_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 18}"#)),
+        .when_absent(r#"{"hidden_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 18}"#)).ids(&PALIGEMMA),
     container("pe_audio pe_audio_video pe_video").text(any("modernbert")
         .defaults(r#"{"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 22}"#)),
     container("qianfan_ocr").text(any("qwen3")),
     container("qwen2_5_omni").text(own("qwen2_5_omni_thinker").at("thinker_config"))
         .vision(own("qwen2_5_omni_thinker").at("thinker_config")),
-    container("qwen2_5_omni_thinker").text(own("qwen2_5_omni_text")).vision(own("qwen2_5_omni_vision_encoder")),
-    container("qwen2_5_vl").text(own("qwen2_5_vl_text").may_be_flat()).vision(own("qwen2_5_vl_vision")),
-    container("qwen2_vl").text(own("qwen2_vl_text").may_be_flat()).vision(own("qwen2_vl_vision")),
-    container("qwen3_5").text(own("qwen3_5_text")).vision(own("qwen3_5_vision")),
-    container("qwen3_5_moe").text(own("qwen3_5_moe_text")).vision(own("qwen3_5_moe_vision")),
+    container("qwen2_5_omni_thinker").text(own("qwen2_5_omni_text")).vision(own("qwen2_5_omni_vision_encoder"))
+        .ids(&QWEN2_5_OMNI),
+    container("qwen2_5_vl").text(own("qwen2_5_vl_text").may_be_flat()).vision(own("qwen2_5_vl_vision"))
+        .ids(&QWEN2_5_VL),
+    container("qwen2_vl").text(own("qwen2_vl_text").may_be_flat()).vision(own("qwen2_vl_vision")).ids(&QWEN2_VL),
+    container("qwen3_5").text(own("qwen3_5_text")).vision(own("qwen3_5_vision")).ids(&QWEN3_5),
+    container("qwen3_5_moe").text(own("qwen3_5_moe_text")).vision(own("qwen3_5_moe_vision")).ids(&QWEN3_5),
     container("qwen3_asr").text(any("qwen3")
         .when_absent(r#"{"hidden_size": 2048, "num_attention_heads": 16, "max_position_embeddings": 65536, "num_hidden_layers": 28}"#))
         .original_text(own("qwen3_asr_thinker").at("thinker_config")),
     container("qwen3_asr_thinker").text(own("qwen3_asr_text").required()),
     container("qwen3_omni_moe").text(own("qwen3_omni_moe_thinker").at("thinker_config"))
         .vision(own("qwen3_omni_moe_thinker").at("thinker_config")),
-    container("qwen3_omni_moe_thinker").text(own("qwen3_omni_moe_text")).vision(own("qwen3_omni_moe_vision_encoder")),
+    container("qwen3_omni_moe_thinker").text(own("qwen3_omni_moe_text")).vision(own("qwen3_omni_moe_vision_encoder"))
+        .ids(&QWEN3_OMNI),
     container("qwen3_tts").text(own("qwen3_tts_talker").at("talker_config").required()),
-    container("qwen3_vl").text(own("qwen3_vl_text")).vision(own("qwen3_vl_vision")),
-    container("qwen3_vl_moe").text(own("qwen3_vl_moe_text")).vision(own("qwen3_vl_moe_vision")),
-    container("qwen4").text(own("qwen4_text")).vision(own("qwen4_vision")),
-    container("qwen4_exp").text(own("qwen4_exp_text")).vision(own("qwen4_exp_vision")),
-    container("qwen4_moe").text(own("qwen4_moe_text")).vision(own("qwen4_moe_vision")),
+    container("qwen3_vl").text(own("qwen3_vl_text")).vision(own("qwen3_vl_vision")).ids(&QWEN3_VL),
+    container("qwen3_vl_moe").text(own("qwen3_vl_moe_text")).vision(own("qwen3_vl_moe_vision")).ids(&QWEN3_VL),
+    container("qwen4").text(own("qwen4_text")).vision(own("qwen4_vision")).ids(&QWEN3_5),
+    container("qwen4_exp").text(own("qwen4_exp_text")).vision(own("qwen4_exp_vision")).ids(&QWEN3_5),
+    container("qwen4_moe").text(own("qwen4_moe_text")).vision(own("qwen4_moe_vision")).ids(&QWEN3_5),
     container("sam3").vision(own("sam3_vision_model")),
     container("sam3_lite_text sam3_tracker").vision(any("sam3_vision_model")),
     container("sam3_vision_model").vision(any("sam3_vit_model").at("backbone_config")),

@@ -1,5 +1,6 @@
 //! Diffusion transformers, by `_class_name`, as diffusers 0.43.0 has them.
 
+use super::numbering::diffusion::*;
 use super::row::Head::{AlwaysSplit, Fixed};
 use super::row::{Blocks, Family, Keys, own_code};
 use super::shared::FIXED_BASE;
@@ -17,22 +18,32 @@ const fn diffusion(names: &'static str) -> Family {
     row.head(Fixed(128)).theta(1e4)
 }
 
+const fn flux(names: &'static str) -> Family {
+    let row = diffusion(names).blocks(Blocks::Listed(&[16, 56, 56]));
+    row.keys(FLUX_KEYS).overlooked(FIXED_BASE)
+}
+
 #[rustfmt::skip]
 pub static DIFFUSION: &[Family] = &[
-    diffusion("ChromaTransformer2DModel FluxControlNetModel FluxTransformer2DModel QwenImageControlNetModel \
-        QwenImageTransformer2DModel").blocks(Blocks::Listed(&[16, 56, 56])).keys(FLUX_KEYS).overlooked(FIXED_BASE),
-    diffusion("Flux2Transformer2DModel").blocks(Blocks::Listed(&[32, 32, 32, 32])).theta(2e3).keys(FLUX_KEYS),
+    flux("ChromaTransformer2DModel").ids(&CHROMA),
+    flux("FluxControlNetModel FluxTransformer2DModel").ids(&FLUX),
+    flux("QwenImageControlNetModel").ids(&QWEN_IMAGE_CONTROL),
+    flux("QwenImageTransformer2DModel").ids(&QWEN_IMAGE),
+    diffusion("Flux2Transformer2DModel").blocks(Blocks::Listed(&[32, 32, 32, 32])).theta(2e3).keys(FLUX_KEYS)
+        .ids(&FLUX2),
     diffusion("HunyuanDiT2DModel").axial(ColumnsFirst).head(Fixed(88)).keys(&[("head_dim", "attention_head_dim")])
-        .overlooked(FIXED_BASE).reminder("ids are fractions of a square of 32, in which the grid is fitted and centred"),
+        .overlooked(FIXED_BASE).reminder("ids are fractions of a square of 32, in which the grid is fitted and centred")
+        .ids(&HUNYUAN_DIT),
     diffusion("HunyuanVideoTransformer3DModel").blocks(Blocks::Listed(&[16, 56, 56])).theta(256.0)
-        .keys(&[("head_dim", "attention_head_dim"), ("axes_dims", "rope_axes_dim")]),
-    diffusion("Krea2Transformer2DModel").blocks(Blocks::Listed(&[32, 48, 48])).theta(1e3).keys(FLUX_KEYS),
+        .keys(&[("head_dim", "attention_head_dim"), ("axes_dims", "rope_axes_dim")]).ids(&HUNYUAN_VIDEO),
+    diffusion("Krea2Transformer2DModel").blocks(Blocks::Listed(&[32, 48, 48])).theta(1e3).keys(FLUX_KEYS).ids(&CHROMA),
     diffusion("Lumina2Transformer2DModel").head(AlwaysSplit).sizes(2304, 24).blocks(Blocks::Listed(&[32, 32, 32]))
-        .keys(&[("axes_dims", "axes_dim_rope")]).overlooked(FIXED_BASE),
+        .keys(&[("axes_dims", "axes_dim_rope")]).overlooked(FIXED_BASE).ids(&LUMINA2),
     diffusion("WanModel").head(AlwaysSplit).blocks(WAN).overlooked(FIXED_BASE)
-        .keys(&[("hidden_size", "dim"), ("num_attention_heads", "num_heads")]),
+        .keys(&[("hidden_size", "dim"), ("num_attention_heads", "num_heads")]).ids(&WAN_VIDEO),
     diffusion("WanTransformer3DModel WanVACETransformer3DModel").blocks(WAN).overlooked(FIXED_BASE)
-        .keys(&[("head_dim", "attention_head_dim"), ("max_position_embeddings", "rope_max_seq_len")]),
+        .keys(&[("head_dim", "attention_head_dim"), ("max_position_embeddings", "rope_max_seq_len")]).ids(&WAN_VIDEO),
     diffusion("ZImageTransformer2DModel").head(AlwaysSplit).sizes(3840, 30).blocks(Blocks::Listed(&[32, 48, 48]))
-        .theta(256.0).keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("axes_dims", "axes_dims")]),
+        .theta(256.0).keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("axes_dims", "axes_dims")])
+        .ids(&Z_IMAGE),
 ];

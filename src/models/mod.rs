@@ -10,6 +10,7 @@ mod diffusion;
 pub mod gguf;
 mod layers;
 mod mrope;
+pub mod numbering;
 mod own_code;
 mod refused;
 mod row;
@@ -26,6 +27,9 @@ pub use shared::COMMON_CASES;
 pub use untyped::{BUILT_IN_CODE, LLAMA, SIGNATURES};
 pub use when::When;
 
+use crate::convention::Tower;
+use numbering::Ids;
+
 #[derive(Clone, Copy)]
 pub enum Known {
     Family(&'static Family),
@@ -36,6 +40,18 @@ pub enum Known {
 /// Looks up a `model_type`, and returns the table's own copy of the name too.
 pub fn find(model_type: &str) -> Option<(&'static str, Known)> {
     all().find(|(name, _)| *name == model_type)
+}
+
+/// What the tables say of the ids of a model's usual tower, and the name of the row that says it.
+pub fn ids_of(model_type: &str, tower: Tower) -> Option<(&'static str, Option<Ids>)> {
+    match find(model_type)? {
+        (name, Known::Family(row)) => (row.tower() == tower).then_some((name, row.ids)),
+        (name, Known::Container(row)) if tower == Tower::Text && row.ids.is_some() => {
+            Some((name, row.ids))
+        }
+        (_, Known::Container(row)) => ids_of(row.part(tower, |_| false)?.model_type?, tower),
+        (_, Known::Refused(_)) => None,
+    }
 }
 
 /// The model type that a class such as `GPTNeoXForCausalLM` is named after. In a config that has
@@ -90,6 +106,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+    use crate::convention::Axes;
 
     #[test]
     fn no_model_type_has_two_rows() {
@@ -105,6 +122,26 @@ mod tests {
             let parts = [container.text, container.original_text, container.vision];
             for name in parts.into_iter().filter_map(|part| part?.model_type) {
                 assert!(find(name).is_some(), "{name}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_row_with_several_axes_has_a_rule_for_ids_or_a_refusal() {
+        for (name, known) in all() {
+            if let Known::Family(row) = known {
+                assert!(row.rules.axes == Axes::One || row.ids.is_some(), "{name}");
+            }
+        }
+    }
+
+    /// Such a decoder's own rule is for text alone, and would turn the model's images away.
+    #[test]
+    fn every_model_around_a_decoder_with_several_axes_has_a_rule_of_its_own() {
+        for container in containers::CONTAINERS {
+            let name = container.names.split(' ').next().unwrap();
+            if let Some((_, Some(Ids::Rule(rule)))) = ids_of(name, Tower::Text) {
+                assert!(!matches!(rule.scheme, numbering::Scheme::Text), "{name}");
             }
         }
     }

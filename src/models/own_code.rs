@@ -1,6 +1,7 @@
 //! Models that transformers lacks, whose files come with code of their own.
 
 use super::layers::{FULL, LINEAR, LayerType, Pattern, layer, pattern};
+use super::numbering::decoders::ALL_AS_TEXT;
 use super::row::Head::{AlwaysSplit, Fixed, Stated};
 use super::row::Then::{Accept, Change, Refuse, Remind, Scale};
 use super::row::{Family, Switch, own_code};
@@ -72,10 +73,10 @@ pub static OWN_CODE: &[Family] = &[
             (On("use_logn_attn"), Remind("after the rotation, this model also multiplies q by \
                 log(position + 1) / log(seq_length) where that is above 1")),
         ]),
-    own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)),
+    own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).ids(&ALL_AS_TEXT),
     own_code("qwen3_tts_talker").mrope(Contiguous, [24, 20, 20])
         .cases(&[(Any(&[On("rope_scaling.interleaved"), On("rope_parameters.interleaved"),
-            On("rope_scaling.mrope_interleaved")]), Change(|row| row.mrope(Cyclic, [24, 20, 20])))]),
+            On("rope_scaling.mrope_interleaved")]), Change(|row| row.mrope(Cyclic, [24, 20, 20])))]).ids(&ALL_AS_TEXT),
     own_code("RefinedWeb RefinedWebModel").head(AlwaysSplit).theta(1e4).overlooked(FIXED_BASE)
         .switch(Switch::Flag { key: "alibi", on: false, default: false })
         .keys(&[("hidden_size", "n_embed"), ("num_attention_heads", "n_head"), ("num_hidden_layers", "n_layer")]),

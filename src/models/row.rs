@@ -1,6 +1,7 @@
 //! The columns of the table of families.
 
 use super::layers::{LayerType, Pattern, Rotated};
+use super::numbering::Ids;
 use super::when::When;
 use crate::Pairing;
 use crate::convention::{Axes, Direction, RotarySlice, Rules, Tower};
@@ -153,6 +154,8 @@ pub struct Family {
     pub is_only_tower: bool,
     /// What else a port has to do.
     pub reminder: Option<&'static str>,
+    /// How positions are numbered. With one axis, none means as text.
+    pub ids: Option<Ids>,
 }
 
 /// A row that is Llama's in every column.
@@ -200,6 +203,7 @@ pub const fn family(names: &'static str) -> Family {
         has_own_code: false,
         is_only_tower: false,
         reminder: None,
+        ids: None,
     }
 }
 
@@ -232,6 +236,11 @@ impl Family {
     pub fn reads_inside(&self, name: &str) -> bool {
         let mut paths = self.keys.iter().filter_map(|(_, own)| own.split_once('.'));
         paths.any(|(outer, _)| outer == name)
+    }
+
+    /// Whether this key selects a variant of the family's rule for ids.
+    pub fn switches_ids_by(&self, key: &str) -> bool {
+        matches!(self.ids, Some(Ids::Rule(rule)) if rule.switch == Some(key))
     }
 
     pub fn own_keys(&self, key: &str) -> impl Iterator<Item = &'static str> {

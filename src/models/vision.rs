@@ -1,6 +1,7 @@
 //! Vision towers, all of which use axial RoPE.
 
 use super::layers::{CONV, FULL, pattern};
+use super::numbering::towers::*;
 use super::row::Head::{AlwaysSplit, Downsampled, EmbedDim, Fixed, Unsplit};
 use super::row::{Family, Keys, family};
 use crate::AxialLayout::*;
@@ -20,6 +21,7 @@ const SAM2_KEYS: Keys = &[
     ("rope_theta", "memory_attention_rope_theta"),
 ];
 
+const LEARNED_CLASS: &str = "its class token has learned angles, which no id can give";
 const FROM_ONE: &str = "patch ids start at 1";
 const PATCH_CENTRES: &str =
     "ids are patch centres from -1 to 1, and 0 for the class and register tokens";
@@ -27,40 +29,50 @@ const PATCH_CENTRES: &str =
 #[rustfmt::skip]
 pub static VISION: &[Family] = &[
     family("cohere_compass_vision qwen3_5_moe_vision qwen3_5_vision qwen3_omni_moe_vision_encoder qwen3_vl_moe_vision qwen3_vl_vision qwen4_exp_vision qwen4_moe_vision qwen4_vision")
-        .axial(RowsFirst).sizes(1152, 16).layers(27).keys(QWEN_KEYS),
+        .axial(RowsFirst).sizes(1152, 16).layers(27).keys(QWEN_KEYS).ids(&MERGED),
     family("dinov3_vit").axial(Normalized).head(AlwaysSplit).sizes(384, 6).layers(12).theta(1e2)
-        .reminder(PATCH_CENTRES),
-    family("dots3_note_vision_encoder").axial(RowsFirst).sizes(1536, 24).layers(42),
-    family("edgetam_video").axial(ColumnsFirst).interleaved().head(Downsampled).sizes(256, 1).layers(2).keys(SAM2_KEYS),
+        .reminder(PATCH_CENTRES).ids(&DINOV3),
+    family("dots3_note_vision_encoder").axial(RowsFirst).sizes(1536, 24).layers(42).ids(&MERGED),
+    family("edgetam_video").axial(ColumnsFirst).interleaved().head(Downsampled).sizes(256, 1).layers(2).keys(SAM2_KEYS)
+        .ids(&RASTER),
     family("efficientloftr").axial(AlternatingRowFirst).interleaved().head(Unsplit).sizes(256, 8).layers(0)
-        .reminder(FROM_ONE),
-    family("eomt_dinov3 sapiens2").axial(Normalized).head(AlwaysSplit).sizes(1024, 16).layers(24).theta(1e2)
-        .reminder(PATCH_CENTRES),
-    family("ernie4_5_vl_moe_vision").axial(RowsFirst).sizes(1280, 16).keys(QWEN_KEYS),
+        .reminder(FROM_ONE).ids(&RASTER_FROM_ONE),
+    family("eomt_dinov3").axial(Normalized).head(AlwaysSplit).sizes(1024, 16).layers(24).theta(1e2)
+        .reminder(PATCH_CENTRES).ids(&EOMT_DINOV3),
+    family("sapiens2").axial(Normalized).head(AlwaysSplit).sizes(1024, 16).layers(24).theta(1e2)
+        .reminder(PATCH_CENTRES).ids(&SAPIENS2),
+    family("ernie4_5_vl_moe_vision").axial(RowsFirst).sizes(1280, 16).keys(QWEN_KEYS).ids(&MERGED),
     family("exaone4_5_vision qwen2_5_omni_vision_encoder qwen2_5_vl_vision").axial(RowsFirst).sizes(3584, 16)
-        .keys(QWEN_KEYS),
+        .keys(QWEN_KEYS).ids(&WINDOWED),
     family("gemma4_vision").axial(ColumnsFirst).pairing(Pairing::HalfSplitPerAxis).head(Fixed(64)).layers(16)
-        .theta(1e2),
-    family("glm4v_moe_vision glm4v_vision").axial(RowsFirst).sizes(1536, 12).layers(24).keys(QWEN_KEYS),
-    family("glm5_next_vision glm_ocr_vision llava_onevision1_5_vision").axial(RowsFirst).sizes(1024, 16).layers(24)
-        .keys(QWEN_KEYS),
-    family("inkling2_vision").axial(ColumnsFirst).interleaved().sizes(1024, 16).layers(23).reminder(FROM_ONE),
-    family("kimi_k25_vision").axial(AlternatingColumnFirst).interleaved().sizes(1152, 16).layers(27),
+        .theta(1e2).ids(&GEMMA4),
+    family("glm4v_moe_vision glm4v_vision").axial(RowsFirst).sizes(1536, 12).layers(24).keys(QWEN_KEYS).ids(&MERGED),
+    family("glm5_next_vision glm_ocr_vision").axial(RowsFirst).sizes(1024, 16).layers(24)
+        .keys(QWEN_KEYS).ids(&MERGED),
+    family("llava_onevision1_5_vision").axial(RowsFirst).sizes(1024, 16).layers(24)
+        .keys(QWEN_KEYS).no_ids(LEARNED_CLASS),
+    family("inkling2_vision").axial(ColumnsFirst).interleaved().sizes(1024, 16).layers(23).reminder(FROM_ONE)
+        .ids(&INKLING2),
+    family("kimi_k25_vision").axial(AlternatingColumnFirst).interleaved().sizes(1152, 16).layers(27).ids(&RASTER),
     family("lfm3_vl_vision").axial(RowsFirst).sizes(1024, 16).layers(14).theta(1e6)
-        .pattern(pattern(2, |place| if place.index < 2 || place.ends_period() { CONV } else { FULL })),
+        .pattern(pattern(2, |place| if place.index < 2 || place.ends_period() { CONV } else { FULL })).ids(&MERGED),
     family("llama4_vision_model").axial(ColumnsFirst).interleaved().head(AlwaysSplit).sizes(768, 16).layers(34)
-        .reminder("patch ids start at 1, and the class token comes last with ids of 0"),
-    family("minimax_m3_vl_vision").axial(TimeRowsColumns).sizes(1280, 16),
+        .reminder("patch ids start at 1, and the class token comes last with ids of 0").ids(&LLAMA4),
+    family("minimax_m3_vl_vision").axial(TimeRowsColumns).sizes(1280, 16).ids(&MERGED_WITH_TIME),
     family("mlcd mlcd_vision_model").axial(RowsFirst).sizes(1664, 16).layers(48)
-        .reminder("the class token has learned angles of its own"),
-    family("muse_glimmer_vision muse_spark_vision").axial(ColumnsFirst).sizes(1536, 16).layers(50).reminder(FROM_ONE),
-    family("ovis2_5_vision paddleocr_vl_vision").axial(RowsFirst).sizes(1152, 16).layers(27),
-    family("pixtral").axial(Staggered).sizes(1024, 16).layers(24),
-    family("qwen2_vl_vision").axial(RowsFirst).head(EmbedDim).sizes(1280, 16).keys(QWEN_KEYS),
+        .reminder("the class token has learned angles of its own").no_ids(LEARNED_CLASS),
+    family("muse_glimmer_vision muse_spark_vision").axial(ColumnsFirst).sizes(1536, 16).layers(50).reminder(FROM_ONE)
+        .ids(&MUSE),
+    family("ovis2_5_vision").axial(RowsFirst).sizes(1152, 16).layers(27).ids(&OVIS2_5),
+    family("paddleocr_vl_vision").axial(RowsFirst).sizes(1152, 16).layers(27).ids(&RASTER),
+    family("pixtral").axial(Staggered).sizes(1024, 16).layers(24).ids(&PIXTRAL),
+    family("qwen2_vl_vision").axial(RowsFirst).head(EmbedDim).sizes(1280, 16).keys(QWEN_KEYS).ids(&MERGED),
     family("sam2_video sam3_tracker_video").axial(ColumnsFirst).interleaved().head(Downsampled).sizes(256, 1).layers(4)
-        .keys(SAM2_KEYS),
+        .keys(SAM2_KEYS).ids(&RASTER),
     family("sam3_vit_model").axial(ColumnsFirst).interleaved().sizes(1024, 16)
-        .reminder("global layers multiply the ids by window_size / columns"),
-    family("step3p5_vision").axial(ColumnsFirst).interleaved().sizes(1536, 16).layers(47),
-    family("video_llama_3_vision").axial(RowsFirst).sizes(768, 12).layers(12),
+        .reminder("global layers multiply the ids by window_size / columns")
+        .no_ids("its window layers and its global layers have different ids"),
+    family("step3p5_vision").axial(ColumnsFirst).interleaved().sizes(1536, 16).layers(47).ids(&STEP3),
+    family("video_llama_3_vision").axial(RowsFirst).sizes(768, 12).layers(12)
+        .no_ids("each image has a merge size of its own"),
 ];

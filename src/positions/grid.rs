@@ -45,13 +45,7 @@ impl Grid {
 
     /// Reads a processor's `image_grid_thw` or `video_grid_thw`, of shape `[grids, 3]`.
     pub fn from_thw(grid_thw: &Tensor) -> Result<Vec<Self>> {
-        let sizes = Matrix::read(grid_thw, "grid_thw", "[grids, 3]", MAX_TOKENS as u32)?;
-        if sizes.columns != 3 {
-            bail!(
-                "grid_thw must have shape [grids, 3], got {:?}",
-                grid_thw.dims()
-            )
-        }
+        let sizes = Matrix::list(grid_thw, "grid_thw", "grids", 3)?;
         let grid = |thw: &[u32]| Self::video(thw[0] as usize, thw[1] as usize, thw[2] as usize);
         Ok(sizes.values.chunks(3).map(grid).collect())
     }

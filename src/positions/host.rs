@@ -1,5 +1,7 @@
 //! Reading the caller's tensors on the host, and the size limit that every builder shares.
 
+use std::fmt::Display;
+
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 /// The most tokens in one call. Three axes of ids then take 1.5 GiB.
@@ -11,6 +13,17 @@ pub(super) fn token_count(sizes: &[usize]) -> Option<usize> {
         .iter()
         .try_fold(1usize, |product, &size| product.checked_mul(size))
         .filter(|&count| count <= MAX_TOKENS)
+}
+
+/// Every value of a tensor. f64 holds each valid one exactly, and keeps fractions and NaN visible.
+pub(super) fn numbers(tensor: &Tensor) -> Result<Vec<f64>> {
+    let flat = tensor.to_device(&Device::Cpu)?.flatten_all()?;
+    let flat = match flat.dtype() {
+        // Candle's cast from this straight to f64 never returns.
+        DType::F8E4M3 => flat.to_dtype(DType::F32)?,
+        _ => flat,
+    };
+    flat.to_dtype(DType::F64)?.to_vec1()
 }
 
 /// A two-dimensional tensor of whole numbers, in row-major order.
@@ -30,26 +43,39 @@ impl Matrix {
         if token_count(&[rows.max(1), columns.max(1)]).is_none() {
             bail!("{name} must have at most {MAX_TOKENS} entries, got shape [{rows}, {columns}]")
         }
-        // f64 holds every valid value exactly, and keeps fractions and NaN visible.
-        let numbers = tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
-        let numbers = numbers.flatten_all()?.to_vec1::<f64>()?;
-        let whole = |(index, number): (usize, f64)| match number as u32 {
-            value if f64::from(value) == number && value <= max => Ok(value),
-            _ => bail!(
-                "{name} must hold whole numbers from 0 to {max}, got {number} at [{}, {}]",
-                index / columns,
-                index % columns
-            ),
+        let refuse = |index: usize, got: &dyn Display| {
+            let (row, column) = (index / columns, index % columns);
+            bail!("{name} must hold whole numbers from 0 to {max}, got {got} at [{row}, {column}]")
+        };
+        let flat = tensor.to_device(&Device::Cpu)?.flatten_all()?;
+        let values = if flat.dtype().is_int() {
+            let numbers = flat.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+            if let Some(bad) = numbers.iter().position(|&x| x as u64 > u64::from(max)) {
+                return refuse(bad, &numbers[bad]);
+            }
+            numbers.iter().map(|&x| x as u32).collect()
+        } else {
+            let numbers = numbers(&flat)?;
+            let is_bad = |&x: &f64| f64::from((x as u32).min(max)) != x;
+            if let Some(bad) = numbers.iter().position(is_bad) {
+                return refuse(bad, &numbers[bad]);
+            }
+            numbers.iter().map(|&x| x as u32).collect()
         };
         Ok(Self {
             rows,
             columns,
-            values: numbers
-                .into_iter()
-                .enumerate()
-                .map(whole)
-                .collect::<Result<_>>()?,
+            values,
         })
+    }
+
+    /// Reads a tensor that has `columns` numbers for each of its `items`.
+    pub fn list(tensor: &Tensor, name: &str, items: &str, columns: usize) -> Result<Self> {
+        let shape = format!("[{items}, {columns}]");
+        if tensor.dims().last() != Some(&columns) {
+            bail!("{name} must have shape {shape}, got {:?}", tensor.dims())
+        }
+        Self::read(tensor, name, &shape, MAX_TOKENS as u32)
     }
 
     /// Reads a `[batch, tokens]` tensor.

@@ -1,10 +1,17 @@
-//! Position ids for padded batches, patch grids, and text mixed with images and video.
+//! Position ids: for prompts of text, images, video and sound, for the patches of a vision tower,
+//! and for diffusion transformers.
 //!
-//! | Input | Builder | Ids |
+//! [`RopeConfig::numbering`](crate::RopeConfig::numbering) reads a model's way of numbering from
+//! its file. The [`Numbering`] then needs only what the model's processor made.
+//!
+//! | Model | Call | Ids |
 //! |---|---|---|
-//! | A padded batch of text | [`from_attention_mask`] | `[batch, tokens]` |
-//! | Patches in a vision tower | [`Patches`] | `[2, 1, patches]`: row, column |
-//! | Text with images and video | [`MultimodalPrompt`] | `[3, batch, tokens]`: time, height, width |
+//! | A decoder | [`Numbering::prompt`] | `[axes, batch, tokens]` |
+//! | A vision tower | [`Numbering::patches`] | `[axes, 1, patches]` |
+//! | A diffusion transformer | [`Numbering::latents`] | `[axes, 1, tokens]` |
+//!
+//! For a model that the crate does not know, [`from_attention_mask`], [`Patches`] and
+//! [`MultimodalPrompt`] take the rule and its numbers as arguments.
 //!
 //! The builders take tensors from any device and return tensors on the CPU, which an embedding on
 //! any device accepts. Their time and memory are linear in the number of tokens, of which one call
@@ -13,15 +20,19 @@
 pub(crate) mod forms;
 mod grid;
 mod host;
-mod mask;
-mod multimodal;
+mod numbering;
 mod patches;
-mod placeholders;
-mod windows;
+mod prompt;
+pub(crate) mod recipe;
 
 pub use grid::Grid;
-pub use mask::from_attention_mask;
-pub use multimodal::{ModelFamily, MultimodalPositions, MultimodalPrompt};
-pub use patches::Patches;
-pub use placeholders::Placeholders;
-pub use windows::Windows;
+pub use numbering::{Input, Numbering};
+pub use patches::builder::Patches;
+pub use patches::latents::LatentPositions;
+pub use patches::tower::PatchPositions;
+pub use patches::windows::Windows;
+pub use prompt::builder::Prompt;
+pub use prompt::mask::from_attention_mask;
+pub use prompt::multimodal::{ModelFamily, MultimodalPositions, MultimodalPrompt};
+pub use prompt::next::{NextId, PromptPositions};
+pub use prompt::placeholders::Placeholders;

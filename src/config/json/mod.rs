@@ -10,6 +10,7 @@ mod conditions;
 pub mod document;
 mod head;
 mod layer_list;
+mod numbering;
 mod offers;
 pub mod parameter_object;
 pub mod section;
@@ -20,6 +21,7 @@ mod vocabulary;
 
 use candle_core::Result;
 
+use super::numbering::places::Places;
 use super::overrides::Overrides;
 use super::report::Origin;
 use super::request::Source;
@@ -53,6 +55,10 @@ impl Source for Document {
         }
         let located = tower::locate(Section::root(&self.root, Origin::File), overrides, &usage)?;
         gather(&located, overrides, usage)
+    }
+
+    fn places<'a>(&'a self, overrides: &'a Overrides) -> Result<Places<'a>> {
+        numbering::places(self, overrides)
     }
 }
 

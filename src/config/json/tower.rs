@@ -27,6 +27,8 @@ pub struct Located<'a> {
     pub inherited: &'static str,
     /// The configs around the tower, the outermost first.
     pub enclosing: Vec<Section<'a>>,
+    /// The known composite models among them, each with its name and its row.
+    pub composites: Vec<(&'static str, &'static Container, Section<'a>)>,
 }
 
 impl<'a> Located<'a> {
@@ -43,6 +45,7 @@ impl<'a> Located<'a> {
             is_untyped: false,
             inherited: "{}",
             enclosing: Vec::new(),
+            composites: Vec::new(),
         }
     }
 }
@@ -171,7 +174,13 @@ impl<'a> Search<'a, '_> {
 /// Stepping into a tower.
 impl<'a> Search<'a, '_> {
     /// Steps into a known composite model, and returns the model type found there.
-    fn enter(&mut self, name: &str, container: &Container) -> Result<Option<String>> {
+    fn enter(
+        &mut self,
+        name: &'static str,
+        container: &'static Container,
+    ) -> Result<Option<String>> {
+        let section = self.at.section.clone();
+        self.at.composites.push((name, container, section));
         let tower = *self.tower.get_or_insert(match container.text {
             Some(_) => Tower::Text,
             None => Tower::Vision,

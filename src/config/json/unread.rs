@@ -67,7 +67,7 @@ impl<'a> List<'a, '_> {
     fn add_tower(&mut self, tower: &Section<'a>) {
         let family = &self.config.family;
         for (key, field) in tower.fields() {
-            let Some(topic) = Topic::of(key) else {
+            let Some(topic) = Topic::of(key).filter(|_| !family.switches_ids_by(key)) else {
                 continue;
             };
             match tower.child(key) {

@@ -2,10 +2,14 @@
 
 use candle_core::{Device, Result, Tensor, WithDType, bail};
 
-use super::host::{MAX_TOKENS, token_count};
-use super::{Grid, Windows};
+use super::windows::Windows;
+use crate::positions::Grid;
+use crate::positions::host::{MAX_TOKENS, token_count};
 
 /// Builds the ids of one or more patch grids, for axial RoPE.
+///
+/// This is for a tower that the crate does not know. For the others,
+/// [`Numbering::patches`](crate::positions::Numbering::patches) takes the order and its numbers from the file.
 ///
 /// The grids are packed one after another, and ids restart in each frame. The axes are always
 /// (row, column), even for a model that keeps (x, y): its config decides which pairs follow which.

@@ -2,12 +2,8 @@
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use super::host::Matrix;
-
-// The values of transformers' `mm_token_type_ids`.
-const TEXT: u32 = 0;
-pub(super) const IMAGE: u32 = 1;
-pub(super) const VIDEO: u32 = 2;
+use super::kinds::Kind;
+use crate::positions::host::Matrix;
 
 /// The token ids that stand for images and video in a prompt.
 ///
@@ -61,22 +57,26 @@ impl Placeholders {
             )
         }
         let ids = Matrix::per_token(input_ids, "input_ids", u32::MAX)?;
-        let mut types = Vec::with_capacity(ids.values.len());
+        let mut kinds = vec![Kind::Text; ids.values.len()];
         for row in 0..ids.rows {
-            let mut image_token_means = IMAGE;
-            for &id in ids.row(row) {
-                match self.video_markers {
-                    Some((start, _)) if id == start => image_token_means = VIDEO,
-                    Some((_, end)) if id == end => image_token_means = IMAGE,
-                    _ => {}
-                }
-                types.push(match id {
-                    _ if id == self.image => image_token_means,
-                    _ if id == self.video => VIDEO,
-                    _ => TEXT,
-                });
+            self.mark(ids.row(row), &mut kinds[row * ids.columns..][..ids.columns]);
+        }
+        let types = kinds.into_iter().map(|kind| kind as u32).collect();
+        Tensor::from_vec(types, input_ids.shape(), &Device::Cpu)
+    }
+
+    /// Marks the placeholders among the tokens of one sample, and leaves its padding.
+    pub(super) fn mark(&self, ids: &[u32], kinds: &mut [Kind]) {
+        let mut image_token_means = Kind::Image;
+        for (&id, kind) in ids.iter().zip(kinds) {
+            match self.video_markers {
+                _ if *kind == Kind::Padding => {}
+                _ if id == self.image => *kind = image_token_means,
+                _ if id == self.video => *kind = Kind::Video,
+                Some((start, _)) if id == start => image_token_means = Kind::Video,
+                Some((_, end)) if id == end => image_token_means = Kind::Image,
+                _ => {}
             }
         }
-        Tensor::from_vec(types, input_ids.shape(), &Device::Cpu)
     }
 }

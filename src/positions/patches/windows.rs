@@ -1,11 +1,11 @@
 //! The order of patches under window attention.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor, bail};
 
-use super::Grid;
+use crate::positions::Grid;
 
 /// Patches regrouped so that each attention window is one run of tokens, from
-/// [`Patches::windows`](super::Patches::windows).
+/// [`Patches::windows`](crate::positions::Patches::windows).
 ///
 /// Merged blocks move as a whole. Windows at the right and bottom edges may be smaller, and none
 /// spans two frames.
@@ -88,5 +88,32 @@ impl Windows {
     /// `cu_window_seqlens`.
     pub fn boundaries(&self) -> &[usize] {
         &self.boundaries
+    }
+
+    /// Puts hidden states of shape `[patches, ..]` in window order.
+    pub fn arrange(&self, hidden_states: &Tensor) -> Result<Tensor> {
+        self.reorder(hidden_states, &self.block_order)
+    }
+
+    /// Undoes [`arrange`](Self::arrange), on `[patches, ..]` or on the merged `[blocks, ..]`.
+    pub fn restore(&self, hidden_states: &Tensor) -> Result<Tensor> {
+        self.reorder(hidden_states, &self.inverse_block_order)
+    }
+
+    fn reorder(&self, x: &Tensor, order: &Tensor) -> Result<Tensor> {
+        let (blocks, patches) = (order.dim(0)?, self.ids.dim(2)?);
+        if !matches!(x.dims(), &[rows, ..] if rows == patches || rows == blocks) {
+            bail!(
+                "hidden states must have a row for each of the {patches} patches or of the \
+                 {blocks} merged blocks, got {:?}",
+                x.dims()
+            )
+        }
+        if blocks == 0 {
+            return Ok(x.clone());
+        }
+        let by_block = x.reshape((blocks, ()))?;
+        let moved = by_block.index_select(&order.to_device(x.device())?, 0)?;
+        moved.reshape(x.shape())
     }
 }

@@ -1,8 +1,12 @@
 //! Ids for padded batches of text.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use super::host::Matrix;
+use super::kinds::Kind;
+use super::spans::Spans;
+use super::walk::Batch;
+use crate::positions::host::Matrix;
+use crate::positions::recipe::IdForm;
 
 /// Numbers the real tokens of each row from 0, wherever the padding is.
 ///
@@ -20,13 +24,8 @@ use super::host::Matrix;
 /// ```
 pub fn from_attention_mask(attention_mask: &Tensor) -> Result<Tensor> {
     let mask = Matrix::per_token(attention_mask, "attention_mask", 1)?;
-    let mut ids = Vec::with_capacity(mask.values.len());
-    for row in 0..mask.rows {
-        let mut next = 0;
-        for &kept in mask.row(row) {
-            ids.push(if kept == 1 { next } else { 0 });
-            next += i64::from(kept);
-        }
-    }
-    Tensor::from_vec(ids, attention_mask.shape(), &Device::Cpu)
+    let kinds = mask.values.iter().map(Kind::of_mask).collect();
+    let batch = Batch::of_rows(kinds, mask.rows, mask.columns);
+    let positions = batch.number(IdForm::whole(1), Spans::default(), "text")?;
+    positions.ids().squeeze(0)
 }

@@ -1,0 +1,75 @@
+//! From a model's file to its way of numbering tokens.
+//!
+//! This runs only when it is asked for, so that a key which only ids need never stops anyone who
+//! wants the rotation. A front end says where such keys are, in `places`. Then `keys` chooses a
+//! value for each, and `recipes` fills in the rule of the model's row.
+
+mod keys;
+pub mod places;
+mod recipes;
+
+use candle_core::{Result, bail};
+
+use super::json::section::Section;
+use super::report::Origin;
+use super::request::{BuiltModel, Request};
+use crate::models::numbering::decoders::{ALL_AS_TEXT, TEXT};
+use crate::models::numbering::{Ids, Rule, Scheme};
+use crate::positions::Numbering;
+use crate::{Tower, models};
+use keys::{Keys, MODEL_TYPE};
+use places::Places;
+
+/// `built` is the file's rotation, or why it has none. Only a rule that numbers everything as
+/// text needs it, for the number of axes.
+pub fn read(request: &Request, built: Result<&BuiltModel>) -> Result<Numbering> {
+    let stated = Section::root(&request.overrides.numbering, Origin::Override);
+    let mut places = request.source.places(&request.overrides)?;
+    let rotations = || built.iter().flat_map(|model| &model.classes);
+    let frequencies = || rotations().map(|class| &class.rotation.spec.unscaled);
+    places.model = places
+        .model
+        .or(built.as_ref().ok().and_then(|model| model.model_type));
+    if let Some(field) = stated.get(MODEL_TYPE) {
+        let is_axial = places.is_vision || frequencies().any(|each| !each.accepts_one_axis());
+        let tower = if is_axial { Tower::Vision } else { Tower::Text };
+        let Some((name, ids)) = models::ids_of(field.text()?, tower) else {
+            return Err(field.must_be("a known model that has this config's kind of tower"));
+        };
+        places.has_defaults &= places.model == Some(name);
+        (places.model, places.ids) = (Some(name), ids);
+    }
+    let axes = frequencies()
+        .map(|each| each.axis_count())
+        .max()
+        .unwrap_or(1);
+    let model = places.model.unwrap_or("a model of no known type");
+    let rule = choose_rule(&places, model, axes)?;
+    if let Scheme::Text | Scheme::AllAsText(_) = rule.scheme {
+        built?;
+    }
+    let keys = Keys::new(&places, stated, rule, model)?;
+    Ok(Numbering {
+        recipe: recipes::fill_in(rule, &keys, axes)?,
+        model,
+        rule: rule.summary,
+        settings: keys.into_settings(),
+    })
+}
+
+fn choose_rule(places: &Places, model: &str, axes: usize) -> Result<&'static Rule> {
+    match places.ids {
+        Some(Ids::Rule(rule)) => Ok(rule),
+        Some(Ids::Refused(reason)) => bail!(
+            "the position ids of {model} are not supported: {reason}. Its rotation still works, \
+             with ids that you build"
+        ),
+        None if axes > 1 => bail!(
+            "the position ids of {model} have {axes} axes, and its file gives no rule for them. \
+             Read the original model's config.json, or state its model_type and the keys of its \
+             rule, such as image_token_id, with ConfigReader::numbering_key"
+        ),
+        None if places.is_composite => Ok(&ALL_AS_TEXT),
+        None => Ok(&TEXT),
+    }
+}
