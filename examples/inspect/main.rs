@@ -13,6 +13,8 @@ mod config_flags;
 mod gguf_files;
 #[path = "../common/hub.rs"]
 mod hub;
+#[path = "../common/numbering_flag.rs"]
+mod numbering_flag;
 mod plot;
 #[path = "../common/program.rs"]
 #[expect(dead_code, reason = "inspect computes nothing on a device")]
@@ -35,9 +37,10 @@ use candle_rope::{ConfigReader, Tower};
 use checkpoint::Checkpoint;
 use clap::Parser;
 use config_flags::{ConfigFile, ConfigFlags, HINTS};
+use numbering_flag::NumberingFlag;
 use report::{Report, TowerReport};
 
-/// Shows the rotation of each tower and layer type of a model, and where each value came from.
+/// Shows the rotation and the rule for ids of each tower of a model, and where each value came from.
 #[derive(Parser)]
 struct Args {
     /// A config file, a .gguf file, a model's folder, or an id on the Hugging Face hub
@@ -57,6 +60,9 @@ struct Args {
 
     #[command(flatten)]
     flags: ConfigFlags,
+
+    #[command(flatten)]
+    numbering: NumberingFlag,
 }
 
 fn main() -> ExitCode {
@@ -65,7 +71,7 @@ fn main() -> ExitCode {
 
 fn run(args: &Args) -> Result<()> {
     let (file, seq_len) = (ConfigFile::open(&locate(&args.model)?)?, args.seq_len.get());
-    let config = file.read(&args.flags.reader()?)?;
+    let config = file.read(&args.numbering.apply(args.flags.reader()?)?)?;
     let mut report = Report {
         seq_len,
         towers: vec![TowerReport::new(&config, seq_len)?],

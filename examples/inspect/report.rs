@@ -4,9 +4,12 @@ use std::fmt;
 use std::ops::Range;
 
 use anyhow::Result;
+use candle_rope::positions::Input;
 use candle_rope::{Note, Origin, Pairing, RopeConfig, Setting, Tower};
 use serde::Serialize;
 use serde_json::Value;
+
+use crate::numbering_flag;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -23,7 +26,21 @@ pub struct TowerReport {
     layer_count: Option<usize>,
     pub rotations: Vec<RotationReport>,
     unrotated_layers: Vec<usize>,
+    position_ids: IdsReport,
     notes: Vec<Note>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum IdsReport {
+    Rule {
+        input: Input,
+        rule: String,
+        settings: Vec<Setting>,
+    },
+    Refused {
+        refused: String,
+    },
 }
 
 #[derive(Serialize)]
@@ -57,6 +74,7 @@ impl TowerReport {
             unrotated_layers: layers
                 .filter(|layer| rotated.binary_search(layer).is_err())
                 .collect(),
+            position_ids: IdsReport::new(config),
             notes: config.notes().to_vec(),
         })
     }
@@ -69,6 +87,23 @@ impl TowerReport {
         };
         let model_type = self.model_type.as_deref().unwrap_or("no model_type");
         format!("{tower} tower ({model_type})")
+    }
+}
+
+impl IdsReport {
+    fn new(config: &RopeConfig) -> Self {
+        match config.numbering() {
+            Ok(numbering) => Self::Rule {
+                input: numbering.input(),
+                rule: numbering.rule().to_owned(),
+                settings: numbering.settings().to_vec(),
+            },
+            Err(why) => {
+                let (why, (call, flag)) = (why.to_string(), numbering_flag::HINT);
+                let refused = why.lines().next().unwrap_or_default().replace(call, flag);
+                Self::Refused { refused }
+            }
+        }
     }
 }
 
@@ -118,6 +153,13 @@ impl fmt::Display for Report {
                     runs(&tower.unrotated_layers)
                 )?;
             }
+            match &tower.position_ids {
+                IdsReport::Rule { rule, settings, .. } => {
+                    writeln!(f, "\n  position ids: {rule}")?;
+                    write_settings(f, settings)?;
+                }
+                IdsReport::Refused { refused } => writeln!(f, "\n  no position ids: {refused}")?,
+            }
             if !tower.notes.is_empty() {
                 writeln!(f)?;
             }
@@ -139,17 +181,8 @@ fn write_rotation(
 ) -> fmt::Result {
     let name = rotation.name().map(|name| name + " ").unwrap_or_default();
     writeln!(f, "\n  {name}layers {}", runs(&rotation.layers))?;
-    let mut row =
-        |key: &str, value: &str, origin: &str| writeln!(f, "    {key:<33}{value:<22} {origin}");
-    for setting in &rotation.settings {
-        let origin = match setting.origin() {
-            Origin::File => format!("file: {}", setting.source()),
-            Origin::Derived => format!("= {}", setting.source()),
-            Origin::Default => "model default".to_owned(),
-            _ => "override".to_owned(),
-        };
-        row(setting.key(), &brief(setting.value()), &origin)?;
-    }
+    write_settings(f, &rotation.settings)?;
+    let mut row = |key: &str, value: &str, origin: &str| write_row(f, key, value, origin);
     let Range { start, end } = rotation.rotary_channels;
     row("rotated channels", &format!("{start}..{end}"), "result")?;
     let at_length = format!("result at length {seq_len}");
@@ -176,6 +209,23 @@ fn write_rotation(
         )?;
     }
     Ok(())
+}
+
+fn write_settings(f: &mut fmt::Formatter, settings: &[Setting]) -> fmt::Result {
+    for setting in settings {
+        let origin = match setting.origin() {
+            Origin::File => format!("file: {}", setting.source()),
+            Origin::Derived => format!("= {}", setting.source()),
+            Origin::Default => "model default".to_owned(),
+            _ => "override".to_owned(),
+        };
+        write_row(f, setting.key(), &brief(setting.value()), &origin)?;
+    }
+    Ok(())
+}
+
+fn write_row(f: &mut fmt::Formatter, key: &str, value: &str, origin: &str) -> fmt::Result {
+    writeln!(f, "    {key:<33}{value:<22} {origin}")
 }
 
 fn brief(value: &Value) -> String {
