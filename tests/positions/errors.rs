@@ -5,15 +5,7 @@ use candle_rope::positions::{
     Grid, ModelFamily, MultimodalPrompt, Patches, Placeholders, from_attention_mask,
 };
 
-use crate::row;
-
-#[track_caller]
-fn refused<T>(result: Result<T>, mentions: &[&str]) {
-    let message = result.err().expect("it was accepted").to_string();
-    for text in mentions {
-        assert!(message.contains(text), "{text:?} is not in {message:?}");
-    }
-}
+use crate::{refused, row};
 
 #[test]
 fn masks() -> Result<()> {

@@ -1,6 +1,6 @@
-//! The recipe for each unusual vision tower, as docs/positions.md gives it.
+//! The options of `Patches`, on the unusual vision towers.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_rope::positions::{Grid, Patches};
 
@@ -45,10 +45,9 @@ fn a_padded_batch_is_filled_with_minus_one() -> Result<()> {
 }
 
 #[test]
-fn recipes_give_the_ids_of_the_conformance_towers() -> Result<()> {
-    let Some(root) = common::conformance() else {
-        return Ok(());
-    };
+#[ignore = "needs ROPE_CONFORMANCE"]
+fn further_towers_by_hand() -> Result<()> {
+    let root = common::conformance().context("ROPE_CONFORMANCE is not set")?;
     let gemma4 = Patches::new([Grid::image(2, 5), Grid::image(3, 2)]);
     let edgetam_keys = video(3, 2, 2).with_frame_prefix(2).with_suffix(4);
     let recipes = [

@@ -16,8 +16,9 @@ fn fixtures() -> Result<()> {
 }
 
 #[test]
-fn conformance() -> Result<()> {
-    common::conformance().map_or(Ok(()), |root| check_folder(&root))
+#[ignore = "needs ROPE_CONFORMANCE"]
+fn further_cases() -> Result<()> {
+    check_folder(&common::conformance().context("ROPE_CONFORMANCE is not set")?)
 }
 
 fn check_folder(root: &Path) -> Result<()> {
