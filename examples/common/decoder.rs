@@ -31,23 +31,30 @@ impl BeforeAttention for Rotation {
         cache: &mut KvCache,
     ) -> Result<Tensor> {
         let (kv_heads, head_dim) = (cache.keys.dim(1)?, cache.head_dim()?);
-        let (_, tokens, width) = q.dims3()?;
+        let (tokens, heads) = (q.dim(1)?, q.dim(2)? / head_dim);
         let start = cache.grow(tokens)?;
 
-        // One call reads the projections as they are. It normalises and rotates q into the layout
-        // that attention wants, does the same to k on its way into the cache, and stores v.
-        let mut q = Operand::rotated(&q).with_heads(width / head_dim);
-        let mut k = Operand::rotated(&k)
-            .with_heads(kv_heads)
-            .to(Destination::at(&cache.keys, start));
-        let v = Operand::copied(&v)
-            .with_heads(kv_heads)
-            .to(Destination::at(&cache.values, start));
+        // One call reads the projections as they are. It normalises and rotates q in place, does
+        // the same to k on its way into the cache, and stores v.
+        let (keys, values) = (
+            Destination::at(&cache.keys, start),
+            Destination::at(&cache.values, start),
+        );
+        let mut q = Operand::rotated(&q)
+            .with_heads(heads)
+            .to(Destination::view(&q));
+        let mut k = Operand::rotated(&k).with_heads(kv_heads).to(keys);
+        let v = Operand::copied(&v).with_heads(kv_heads).to(values);
         if let Some([q_norm, k_norm]) = norms {
             (q, k) = (q.with_norm(q_norm), k.with_norm(k_norm));
         }
         let [q, _, _] = self.run([q, k, v])?;
-        Ok(q)
+
+        // With no destination, q would come back in this shape, but a view costs less than a tensor.
+        match tokens {
+            1 => q.reshape((1, heads, 1, head_dim)),
+            _ => q.reshape((1, tokens, heads, head_dim))?.transpose(1, 2),
+        }
     }
 }
 

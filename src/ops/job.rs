@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, DType, Result, Shape, Tensor};
 
 use crate::HeadLayout;
 
@@ -16,6 +16,18 @@ pub(crate) struct Channels {
     /// The pairs come in blocks of this many, each split in halves. A block of one is a pair of
     /// neighbours, so 1 means interleaved and `pairs` means half-split.
     pub block_pairs: usize,
+}
+
+impl Channels {
+    /// Those of a head that does not turn.
+    pub(super) fn copied(head_dim: usize) -> Self {
+        Self {
+            head_dim,
+            start: 0,
+            pairs: 0,
+            block_pairs: 1,
+        }
+    }
 }
 
 /// The cosines and sines of a call, with one column for each pair.
@@ -160,6 +172,18 @@ impl<'a> Job<'a> {
         self.slots.is_none()
             && self.offset.is_none()
             && self.dst.is_some_and(|dst| dst.id() == self.src.id())
+    }
+
+    /// The shape of the job's new tensor, given the sizes that were read from its source.
+    #[inline(always)]
+    pub(super) fn new_shape(&self, [batch, tokens, dim]: [usize; 3], layout: HeadLayout) -> Shape {
+        let dims: &[usize] = match (self.heads, layout) {
+            (None, _) => self.src.dims(),
+            (Some(heads), HeadLayout::HeadsFirst) => &[batch, heads, tokens, dim],
+            (Some(heads), HeadLayout::TokensFirst) if self.src.rank() == 2 => &[tokens, heads, dim],
+            (Some(heads), HeadLayout::TokensFirst) => &[batch, tokens, heads, dim],
+        };
+        dims.to_vec().into()
     }
 
     /// The source with a dimension for its heads, as its new tensor has. The job has been checked.

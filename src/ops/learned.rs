@@ -6,9 +6,14 @@ use super::plan::Plan;
 use super::{Job, Table, Turn, portable};
 use crate::HeadLayout;
 
-/// The new tensor of each job. The check refuses a job that has a destination.
+/// Leaves the tensor of each job in `new`. The check refuses a job that has a destination.
 #[cold]
-pub(super) fn rotate(turn: &Turn, table: Table, jobs: &[Job]) -> Result<Vec<Tensor>> {
+pub(super) fn rotate(
+    turn: &Turn,
+    table: Table,
+    jobs: &[Job],
+    new: &mut [Option<Tensor>],
+) -> Result<()> {
     Plan::new(turn, table, jobs)?;
     let rows = turn.window.rows();
     let table = table
@@ -39,5 +44,8 @@ pub(super) fn rotate(turn: &Turn, table: Table, jobs: &[Job]) -> Result<Vec<Tens
         // A new tensor even if nothing was done to it.
         x.to_dtype(src.dtype())?.force_contiguous()
     };
-    jobs.iter().map(rotate_one).collect()
+    for (job, new) in jobs.iter().zip(new) {
+        *new = Some(rotate_one(job)?);
+    }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The two fused ops: [`rotate`], and [`table`](fn@table), which makes its cosines and sines.
 //!
-//! Both check their arguments into a plan, lock the storage and hand the two to one back end.
+//! Both check their arguments into a plan, lock the storage and hand the two to one back end. Only
+//! one token on the CPU has a shorter way, in `cpu/token.rs`.
 //! Nothing here knows of configs or rope types, and nothing elsewhere touches storage.
 
 mod autograd;
@@ -37,7 +38,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 pub(crate) use job::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
 use output::Output;
 pub use path::KernelPath;
-use plan::{Format, Plan, buffer};
+use plan::{Format, OPERANDS, Plan, buffer};
 pub(crate) use plan::{check_positions, counts, protect_cache};
 use storage::Buffers;
 pub(crate) use stream::{check_upload, share_with_threads};
@@ -51,21 +52,15 @@ pub(crate) fn rotate<'a, const N: usize>(
     table: impl Into<Table<'a>>,
     jobs: [Job; N],
 ) -> Result<[Tensor; N]> {
-    let table = table.into();
-    if table.is_learned() {
-        let results = learned::rotate(turn, table, &jobs)?;
-        return Ok(std::array::from_fn(|i| results[i].clone()));
-    }
     let mut new = [const { None }; N];
-    check_and_run(turn, table, &jobs, &mut new)?;
-    // SAFETY: the back end has succeeded.
-    unsafe { outputs(turn, table, &jobs, &mut new) }
+    run(turn, table.into(), &jobs, &mut new)?;
+    Ok(results(&jobs, new))
 }
 
 /// [`rotate`] for jobs that all have destinations, which spares one token the cost of returning them.
 #[inline]
 pub(crate) fn write<const N: usize>(turn: &Turn, table: &Tensor, jobs: [Job; N]) -> Result<()> {
-    check_and_run(turn, table.into(), &jobs, &mut [const { None }; N])
+    run(turn, table.into(), &jobs, &mut [const { None }; N])
 }
 
 /// [`rotate`] on a back end of the test's choice.
@@ -77,22 +72,39 @@ fn rotate_with<'a, const N: usize>(
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<[Tensor; N]> {
     let mut new = [const { None }; N];
-    let table = table.into();
-    check_and_run_with(turn, table, &jobs, &mut new, back_end)?;
-    // SAFETY: the back end has succeeded.
-    unsafe { outputs(turn, table, &jobs, &mut new) }
+    check_and_run_with(turn, table.into(), &jobs, &mut new, back_end)?;
+    Ok(results(&jobs, new))
 }
 
-/// Leaves in `new` the storage of each job that has no destination.
-///
+/// Each job's new tensor, or else its destination.
+#[inline(always)]
+fn results<const N: usize>(jobs: &[Job; N], mut new: [Option<Tensor>; N]) -> [Tensor; N] {
+    let existing = |job: &Job| job.dst.unwrap_or(job.src).clone();
+    std::array::from_fn(|i| new[i].take().unwrap_or_else(|| existing(&jobs[i])))
+}
+
+/// Leaves in `new` the tensor of each job that has no destination.
+#[inline]
+fn run(turn: &Turn, table: Table, jobs: &[Job], new: &mut [Option<Tensor>]) -> Result<()> {
+    let level = cpu::Level::best().ok();
+    match level.and_then(|level| cpu::rotate_token(level, turn, table, jobs, new)) {
+        Some(()) => Ok(()),
+        None => check_and_run(turn, table, jobs, new),
+    }
+}
+
 /// What every call runs is inlined here, and what few calls run is not, because between a model's
 /// matmuls each further line of code is a miss in the cache.
+#[inline(never)]
 fn check_and_run(
     turn: &Turn,
     table: Table,
     jobs: &[Job],
-    new: &mut [Option<Output>],
+    new: &mut [Option<Tensor>],
 ) -> Result<()> {
+    if table.is_learned() {
+        return learned::rotate(turn, table, jobs, new);
+    }
     check_and_run_with(turn, table, jobs, new, |plan, buffers| {
         match table.tensors()[0].device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
@@ -110,26 +122,28 @@ fn check_and_run_with(
     turn: &Turn,
     table: Table,
     jobs: &[Job],
-    new: &mut [Option<Output>],
+    new: &mut [Option<Tensor>],
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<()> {
     let plan = Plan::new(turn, table, jobs)?;
+    let mut outputs = [const { None }; OPERANDS];
     let mut buffers = Buffers::new();
     buffers.read(buffer::TABLE, table.tensors()[0]);
     match table {
         Table::Joined(_) => buffers.reread(buffer::SIN, buffer::TABLE),
         Table::Apart { sin, .. } => buffers.read(buffer::SIN, sin),
     }
-    for (i, (job, new)) in jobs.iter().zip(new).enumerate() {
+    for (i, (job, output)) in jobs.iter().zip(&mut outputs).enumerate() {
         let src = job.src;
         buffers.read(buffer::SRC[i], src);
         match job.dst {
             Some(_) if job.is_in_place() => buffers.overwrite(buffer::DST[i], buffer::SRC[i]),
             Some(dst) => buffers.write(buffer::DST[i], dst),
             None => {
-                let shape = plan.new_shape(i, job, turn.layout);
-                let output = Output::new(shape, plan.format, src.device())?;
-                buffers.fill(buffer::DST[i], new.insert(output));
+                let sizes = [plan.batch, plan.tokens, plan.operands[i].channels.head_dim];
+                let reserved =
+                    Output::new(job.new_shape(sizes, turn.layout), plan.format, src.device())?;
+                buffers.fill(buffer::DST[i], output.insert(reserved));
             }
         }
         if let Some(norm) = job.norm {
@@ -140,33 +154,19 @@ fn check_and_run_with(
         }
     }
     buffers.lock()?;
-    if plan.is_empty() {
-        return Ok(());
+    if !plan.is_empty() {
+        plan.check_overlap(jobs, &buffers)?;
+        back_end(&plan, &mut buffers)?;
     }
-    plan.check_overlap(jobs, &buffers)?;
-    back_end(&plan, &mut buffers)
-}
-
-/// # Safety
-///
-/// A back end must have written all of `new`.
-#[inline]
-unsafe fn outputs<const N: usize>(
-    turn: &Turn,
-    table: Table,
-    jobs: &[Job; N],
-    new: &mut [Option<Output>; N],
-) -> Result<[Tensor; N]> {
-    let mut status = Ok(());
-    let outputs = std::array::from_fn(|i| {
-        let job = &jobs[i];
-        // SAFETY: the caller's contract.
-        let written = new[i].take().map(|new| unsafe { new.assume_written() });
-        let made = written.map(|written| autograd::output(job, written, turn, table));
-        let made = made.and_then(|made| made.map_err(|error| status = Err(error)).ok());
-        made.unwrap_or_else(|| job.dst.unwrap_or(job.src).clone())
-    });
-    status.map(|()| outputs)
+    drop(buffers);
+    for ((job, new), output) in jobs.iter().zip(new).zip(&mut outputs) {
+        if let Some(output) = output.take() {
+            // SAFETY: the back end has succeeded, or there is no element.
+            let written = unsafe { output.assume_written() };
+            *new = Some(autograd::output(job, written, turn, table)?);
+        }
+    }
+    Ok(())
 }
 
 /// Makes the table `[2, batch, tokens, pairs]` of `ids`, in f32 or f64, without reading them back.

@@ -20,6 +20,7 @@ mod slots;
 mod step;
 mod threads;
 mod tile;
+mod token;
 mod trigonometry;
 mod turn;
 mod vector;
@@ -33,4 +34,5 @@ pub(super) use memory::len;
 pub(super) use rotate::rotate;
 #[cfg(test)]
 pub(super) use threads::PARALLEL_BYTES;
+pub(super) use token::rotate_token;
 pub(super) use trigonometry::table;

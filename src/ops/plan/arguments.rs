@@ -164,12 +164,7 @@ impl Channels {
 #[inline(always)]
 fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
     if !job.turns {
-        return Ok(Channels {
-            head_dim,
-            start: 0,
-            pairs: 0,
-            block_pairs: 1,
-        });
+        return Ok(Channels::copied(head_dim));
     }
     if head_dim != turn.channels.head_dim {
         if let Some(heads) = job.heads {

@@ -1,8 +1,8 @@
 //! Reads a tensor's shape under the layout that the caller states.
 
-use candle_core::{Error, Result, Shape, Tensor};
+use candle_core::{Error, Result, Tensor};
 
-use super::{Plan, Strides};
+use super::Strides;
 use crate::HeadLayout;
 use crate::ops::Job;
 use crate::ops::error::{refusal, refuse};
@@ -73,23 +73,6 @@ pub(super) fn describe_layout(heads: Option<usize>, layout: HeadLayout) -> &'sta
         (None, HeadLayout::HeadsFirst) => "[batch, heads, tokens, head_dim]",
         (None, HeadLayout::TokensFirst) => {
             "[batch, tokens, heads, head_dim] or [tokens, heads, head_dim]"
-        }
-    }
-}
-
-impl Plan {
-    /// The shape of the new tensor of `job`, which is this plan's operand `index`.
-    #[inline(always)]
-    pub fn new_shape(&self, index: usize, job: &Job, layout: HeadLayout) -> Shape {
-        let (batch, tokens) = (self.batch, self.tokens);
-        let dim = self.operands[index].channels.head_dim;
-        match (job.heads, layout) {
-            (None, _) => job.src.shape().clone(),
-            (Some(heads), HeadLayout::HeadsFirst) => (batch, heads, tokens, dim).into(),
-            (Some(heads), HeadLayout::TokensFirst) if job.src.rank() == 2 => {
-                (tokens, heads, dim).into()
-            }
-            (Some(heads), HeadLayout::TokensFirst) => (batch, tokens, heads, dim).into(),
         }
     }
 }

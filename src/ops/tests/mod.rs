@@ -9,6 +9,7 @@ mod rounding;
 mod run;
 mod samples;
 mod table;
+mod token;
 
 use proptest::test_runner::{Config, RngSeed};
 
