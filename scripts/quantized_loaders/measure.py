@@ -103,12 +103,12 @@ def copy_loaders(work: Path) -> Path:
     packages = json.loads(cargo(work, "metadata", "--format-version", "1"))["packages"]
     (manifest,) = (p["manifest_path"] for p in packages if p["name"] == "candle-transformers")
     copy = Path(shutil.copytree(Path(manifest).parent, work / "loaders"))
-    for file, modules in {
+    for name, modules in {
         "lib.rs": ["models", "quantized_nn", "quantized_var_builder", "utils"],
         "models/mod.rs": ["with_tracing", *PORTS],
     }.items():
         lines = ["#![allow(unused)]", *(f"pub mod {module};" for module in modules)]
-        (copy / "src" / file).write_text("\n".join(lines))
+        (copy / "src" / name).write_text("\n".join(lines))
     with (copy / "Cargo.toml").open("a") as file:
         file.write(f"[[bin]]\nname = 'errors'\npath = '{Path(__file__).with_name('errors.rs')}'\n")
         file.write("[profile.dev.package]\n'*'.debug = false\ngemm-f16.opt-level = 1\n")
