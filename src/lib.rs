@@ -49,6 +49,8 @@ mod embedding;
 mod frequencies;
 mod layers;
 mod layout;
+#[cfg(test)]
+mod manual_tables;
 mod models;
 mod operand;
 mod ops;

@@ -2,15 +2,15 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use candle_rope::{ConfigReader, Pairing, RopeConfig, Tower};
 
-use super::gguf_files::{self, is_gguf, open_parts};
+use super::gguf_files::{self, is_gguf, read_rope};
 use super::program::Hint;
 
-pub const HINTS: [Hint; 8] = [
+pub const HINTS: [Hint; 10] = [
     ("ConfigReader::convention", "--convention"),
     ("ConfigReader::head_dim", "--head-dim"),
     ("ConfigReader::pairing", "--pairing"),
@@ -18,6 +18,14 @@ pub const HINTS: [Hint; 8] = [
     ("ConfigReader::tower", "--tower"),
     ("RopeConfig::with_pairing", "--pairing"),
     ("RopeParameters::with_theta", "rope_theta in --rope"),
+    (
+        "RopeParameters::with_partial_rotary_factor",
+        "partial_rotary_factor in --rope",
+    ),
+    (
+        "RopeParameters::with_original_max_position_embeddings",
+        "original_max_position_embeddings in --rope",
+    ),
     gguf_files::HINT,
 ];
 
@@ -90,13 +98,13 @@ impl ConfigFlags {
 
 pub enum ConfigFile {
     Json(Vec<u8>),
-    Gguf(Vec<File>),
+    Gguf(PathBuf),
 }
 
 impl ConfigFile {
     pub fn open(path: &Path) -> Result<Self> {
         if is_gguf(path) {
-            return open_parts(path).map(Self::Gguf);
+            return Ok(Self::Gguf(path.to_owned()));
         }
         // No more than the library needs to refuse a file, in case it is the weights.
         let (mut json, limit) = (Vec::new(), ConfigReader::MAX_BYTES as u64 + 1);
@@ -106,10 +114,10 @@ impl ConfigFile {
         Ok(Self::Json(json))
     }
 
-    pub fn read(&self, reader: &ConfigReader) -> candle_core::Result<RopeConfig> {
+    pub fn read(&self, reader: &ConfigReader) -> Result<RopeConfig> {
         match self {
-            Self::Json(json) => reader.read(json),
-            Self::Gguf(parts) => reader.read_gguf_parts(parts),
+            Self::Json(json) => Ok(reader.read(json)?),
+            Self::Gguf(path) => read_rope(path, reader),
         }
     }
 }

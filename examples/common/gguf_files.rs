@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use candle_rope::{ConfigReader, RopeConfig};
 
 use super::program::Hint;
 
@@ -22,12 +23,33 @@ pub fn is_gguf(path: &Path) -> bool {
     has_magic || (!path.is_dir() && path.extension() == Some("gguf".as_ref()))
 }
 
-/// Opens a file or, if it is named like `model-00002-of-00003.gguf`, every part that is there.
-pub fn open_parts(path: &Path) -> Result<Vec<File>> {
-    let parts = names_of_parts(path).unwrap_or(vec![path.to_owned()]);
-    let present = parts.iter().filter(|part| *part == path || part.exists());
-    let open = |part| File::open(part).with_context(|| format!("cannot read {part:?}"));
-    present.map(open).collect()
+/// The file or, if it is named like `model-00002-of-00003.gguf`, every part that is there.
+pub fn parts(path: &Path) -> Vec<PathBuf> {
+    let mut parts = names_of_parts(path).unwrap_or(vec![path.to_owned()]);
+    parts.retain(|part| part == path || part.exists());
+    parts
+}
+
+pub fn open(path: &Path) -> Result<File> {
+    File::open(path).with_context(|| format!("cannot read {path:?}"))
+}
+
+/// Reads a model's rotation with one part open at a time, since a model may have thousands.
+pub fn read_rope(path: &Path, reader: &ConfigReader) -> Result<RopeConfig> {
+    let parts = parts(path);
+    if let [only] = &parts[..] {
+        return Ok(reader.read_gguf(open(only)?)?);
+    }
+    let (mut unread, mut current, mut opened) = (parts.iter(), None, Ok(()));
+    let config = reader.read_gguf_parts(std::iter::from_fn(|| {
+        current = unread.next();
+        open(current?).map_err(|error| opened = Err(error)).ok()
+    }));
+    opened?;
+    match current {
+        Some(part) => config.with_context(|| format!("cannot read {part:?}")),
+        None => Ok(config?),
+    }
 }
 
 fn names_of_parts(path: &Path) -> Option<Vec<PathBuf>> {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::BufReader;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use candle_core::Device;
@@ -16,7 +16,7 @@ use tokenizers::{AddedToken, Tokenizer};
 
 use crate::common::chat::Chat;
 use crate::common::decoder_config::{DecoderConfig, epsilon, kv_heads_of};
-use crate::common::gguf_files::open_parts;
+use crate::common::gguf_files;
 use crate::common::settings::Settings;
 use crate::common::weights::Weights;
 
@@ -40,20 +40,21 @@ const NAMES: [(&str, &str); 15] = [
 ];
 
 pub struct Gguf {
-    /// The first part has the metadata.
-    parts: Vec<(Content, File)>,
+    /// The first part has the metadata. None is kept open, since a model may have thousands.
+    parts: Vec<(Content, PathBuf)>,
     device: Device,
 }
 
 impl Gguf {
     pub fn open(path: &Path, device: &Device) -> Result<Self> {
-        let read = |file: File| {
-            let content = Content::read(&mut BufReader::new(&file)).with_context(|| {
-                format!("Candle cannot load {path:?}, and has no IQ, TQ or MXFP4 weights")
-            })?;
-            Ok((content, file))
+        let read = |part: PathBuf| {
+            let content = Content::read(&mut BufReader::new(gguf_files::open(&part)?))
+                .with_context(|| {
+                    format!("Candle cannot load {part:?}, and has no IQ, TQ or MXFP4 weights")
+                })?;
+            Ok((content, part))
         };
-        let parts = open_parts(path)?.into_iter().map(read);
+        let parts = gguf_files::parts(path).into_iter().map(read);
         let gguf = Self {
             parts: parts.collect::<Result<_>>()?,
             device: device.clone(),
@@ -189,7 +190,7 @@ impl Gguf {
         Settings::new(&prefix, entries.collect())
     }
 
-    fn part_with(&self, name: &str) -> candle_core::Result<&(Content, File)> {
+    fn part_with(&self, name: &str) -> candle_core::Result<&(Content, PathBuf)> {
         let mut parts = self.parts.iter();
         let part = parts.find(|(content, _)| content.tensor_infos.contains_key(name));
         part.ok_or_else(|| candle_core::Error::msg(format!("the GGUF file has no tensor {name}")))
@@ -197,12 +198,12 @@ impl Gguf {
 
     fn tensor(&self, name: &str, dims: &[usize]) -> candle_core::Result<QTensor> {
         let name = gguf_name(name);
-        let (content, file) = self.part_with(&name)?;
+        let (content, path) = self.part_with(&name)?;
         let found = content.tensor_infos[&name].shape.dims();
         if found != dims {
             candle_core::bail!("the tensor {name} must be {dims:?}, got {found:?}")
         }
-        content.tensor(&mut &*file, &name, &self.device)
+        content.tensor(&mut File::open(path)?, &name, &self.device)
     }
 }
 

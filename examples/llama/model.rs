@@ -11,7 +11,7 @@ use crate::common::checkpoint::Checkpoint;
 use crate::common::cli::CommonArgs;
 use crate::common::decoder::Decoder;
 use crate::common::decoder_config::DecoderConfig;
-use crate::common::gguf_files::{is_gguf, open_parts};
+use crate::common::gguf_files::{is_gguf, read_rope};
 use crate::common::settings::Settings;
 use crate::gguf::Gguf;
 
@@ -38,7 +38,7 @@ impl Model {
                 dtype.as_str()
             );
             // The file's pairing, its scaling and its factor tensors, in one call.
-            let rope = reader.read_gguf_parts(open_parts(path)?)?;
+            let rope = read_rope(path, &reader)?;
             let gguf = Gguf::open(path, device)?;
             return Ok(Self {
                 rope,

@@ -2,6 +2,9 @@
 
 pub const MAX_BYTES: usize = 16 << 20;
 pub const MAX_DEPTH: usize = 64;
+/// Values of any kind, and the lists and objects among them, which take the most memory.
+pub const MAX_VALUES: usize = 1_000_000;
+pub const MAX_COLLECTIONS: usize = 250_000;
 pub const MAX_HEAD_DIM: usize = 16_384;
 pub const MAX_LAYERS: usize = 10_000;
 /// Kinds of layer, each of which is built on its own.

@@ -12,7 +12,7 @@ mod field;
 mod gguf;
 mod json;
 mod keys;
-mod limits;
+pub(crate) mod limits;
 mod numbering;
 mod overrides;
 mod parameters;
@@ -27,4 +27,6 @@ mod value;
 pub use parameters::RopeParameters;
 pub use reader::ConfigReader;
 pub use report::{Note, NoteKind, Origin, Setting};
+#[cfg(test)]
+pub(crate) use resolve::scaling::ROPE_TYPES;
 pub use rope_config::RopeConfig;

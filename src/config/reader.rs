@@ -17,6 +17,7 @@ use super::request::{Request, Source};
 use super::rope_config::RopeConfig;
 use crate::Pairing;
 use crate::convention::Tower;
+use crate::models::{self, Known};
 use crate::positions::Numbering;
 
 /// Reads a `config.json` where [`RopeConfig::from_json`] is not enough.
@@ -56,6 +57,8 @@ impl ConfigReader {
 
     /// Follows the conventions and defaults of a known `model_type` instead of those that the
     /// file names. Check in the model's code that it has the same pairing, base and rotated width.
+    ///
+    /// If an unknown model holds one part of this type, that part is read.
     pub fn convention(mut self, model_type: impl Into<String>) -> Self {
         self.overrides.convention = Some(model_type.into());
         self
@@ -67,8 +70,20 @@ impl ConfigReader {
         self
     }
 
-    /// States which two channels turn together. With this, a GGUF file of an unknown architecture
-    /// is read as one whose layers all rotate alike.
+    /// States which two channels turn together.
+    ///
+    /// With this, an unknown model is read as one whose layers all rotate alike. Its base and its
+    /// rotated width have to be stated too, in a `config.json` or with
+    /// [`parameters`](Self::parameters). The file still gives the sizes and the scaling.
+    ///
+    /// ```
+    /// # use candle_rope::{ConfigReader, Pairing, RopeParameters};
+    /// let json = r#"{"model_type": "my_model", "d_model": 512, "n_heads": 8}"#;
+    /// let parameters = RopeParameters::default().with_theta(5e5).with_partial_rotary_factor(0.5);
+    /// let config = ConfigReader::new().pairing(Pairing::Interleaved).parameters(parameters).read(json)?;
+    /// assert_eq!(config.rotary_channels()?, 0..32);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn pairing(mut self, pairing: Pairing) -> Self {
         self.overrides.pairing = Some(pairing);
         self
@@ -147,7 +162,8 @@ impl ConfigReader {
     /// Reads a model that is split into several GGUF files, given in any order.
     ///
     /// The first part has the metadata, but the factor tensors may be in any. If they might be in
-    /// one that is not given, this fails.
+    /// one that is not given, this fails. Each part is dropped before the next is taken, so an
+    /// iterator that opens them in turn keeps one file open.
     pub fn read_gguf_parts<R: Read + Seek>(
         &self,
         parts: impl IntoIterator<Item = R>,
@@ -174,6 +190,29 @@ impl ConfigReader {
 
 /// Reading a file.
 impl RopeConfig {
+    /// Whether this `model_type` or `_class_name` is one whose rotation the crate has. It reads no
+    /// file, so a server can ask before it chooses between this crate and its own code.
+    ///
+    /// A file of a supported type can still be refused, as Falcon's is when it asks for ALiBi.
+    ///
+    /// ```
+    /// # use candle_rope::RopeConfig;
+    /// assert!(RopeConfig::supports_model_type("qwen3_vl"));
+    /// assert!(!RopeConfig::supports_model_type("my_model"));
+    /// ```
+    pub fn supports_model_type(model_type: &str) -> bool {
+        matches!(
+            models::find(model_type),
+            Some((_, Known::Family(_) | Known::Container(_)))
+        )
+    }
+
+    /// Like [`supports_model_type`](Self::supports_model_type), for the `general.architecture` of
+    /// a GGUF file.
+    pub fn supports_gguf_architecture(architecture: &str) -> bool {
+        models::gguf::find(architecture).is_some()
+    }
+
     /// Reads a whole `config.json` or `params.json`, and picks its text tower.
     ///
     /// Fails on an unknown `model_type`, on a model whose RoPE cannot be expressed, and on a

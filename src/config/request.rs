@@ -14,7 +14,7 @@ use super::report::{Note, NoteKind};
 use super::resolve::build::{Built, build};
 use super::resolve::choose::choose;
 use super::resolve::usage::Usage;
-use super::stated::{Layers, Stated, Unread, WHAT_TO_FIND_OUT};
+use super::stated::{Layers, Stated, Unread};
 use super::value::quote;
 
 /// A file and its overrides. An override can change the classes, so each runs all steps afresh.
@@ -91,13 +91,11 @@ fn account_for(unread: &Unread, classes: &[BuiltClass], usage: &Usage) -> Result
         |(key, value): &(Key, Value)| classes.iter().all(|class| class.rotation.has(key, value));
     if claim.as_ref().is_some_and(holds) {
         usage.mark_used(field);
-    } else if unread.is_fatal && !usage.is_used(field) && !usage.is_passed_over(field) {
-        bail!(
-            "model_type is missing, and {} = {} does not fit the model that the other keys point \
-             to, so this may be another. {WHAT_TO_FIND_OUT}",
-            field.path,
-            quote(&field.value)
-        )
+    } else if let Some(refusal) = &unread.refusal
+        && !usage.is_used(field)
+        && !usage.is_passed_over(field)
+    {
+        bail!("{} = {} {refusal}", field.path, quote(&field.value))
     }
     usage.pass_over(field, unread.reason);
     Ok(())

@@ -78,16 +78,17 @@ pub struct Unread<'a> {
     pub reason: &'static str,
     /// What it says of the rotation. If that is so anyway, it gets no note.
     pub claim: Option<(Key, Value)>,
-    /// Whether it gets an error instead, because it shows the file to be of an unknown model.
-    pub is_fatal: bool,
+    /// Why it gets an error instead, in words that follow its path and value.
+    pub refusal: Option<String>,
 }
 
 /// The end of each error about a model that is not known. A wrong rotation is silent, so it names
 /// no model to try.
 pub const WHAT_TO_FIND_OUT: &str = "If it rotates q and k, find out from its code which channels \
-    it pairs, its base, and how many channels of a head it rotates. State those with \
-    RopeConfig::new, RopeParameters::with_theta and with_partial_rotary_factor, and \
-    RopeConfig::with_pairing; or give ConfigReader::convention a model that is the same in all three";
+    it pairs, its base, and how many channels of a head it rotates. State the first with \
+    ConfigReader::pairing, and give the others to ConfigReader::parameters, with \
+    RopeParameters::with_theta and RopeParameters::with_partial_rotary_factor; or give \
+    ConfigReader::convention a model that is the same in all three";
 
 impl<'a> Unread<'a> {
     pub fn new(field: Field<'a>, reason: &'static str) -> Self {
@@ -95,7 +96,7 @@ impl<'a> Unread<'a> {
             field,
             reason,
             claim: None,
-            is_fatal: false,
+            refusal: None,
         }
     }
 }

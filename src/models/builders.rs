@@ -81,6 +81,7 @@ impl Family {
     pub const fn scales_listed_layers(self) -> Self { Self { scales_listed_layers: true, ..self } }
 
     pub const fn keys(self, keys: Keys) -> Self { Self { keys, ..self } }
+    pub const fn other_keys(self, other_keys: &'static str) -> Self { Self { other_keys, ..self } }
     pub const fn overlooked(self, keys: &'static [&'static str]) -> Self { Self { overlooked: keys, ..self } }
     pub const fn only_types(mut self, types: &'static [&'static str]) -> Self {
         self.rules.only_types = Some(types);

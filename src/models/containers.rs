@@ -124,10 +124,12 @@ impl Part {
 
 #[rustfmt::skip]
 pub static CONTAINERS: &[Container] = &[
+    container("andesvl-aimv2-qwen3").text(any("qwen3").required()),
     container("apertus1p5").text(own("apertus1p5_text")),
     container("aria").text(own("aria_text")),
     container("audioflamingo3 internvl llava_onevision musicflamingo ovis2 qwen2_audio").text(any("qwen2")),
     container("aya_vision cohere2_vision").text(any("cohere2")),
+    container("bailingmm").text(any("bailing_moe").at("llm_config").required()),
     container("chmv2").vision(any("dinov3_vit").at("backbone_config")
         .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 24, "num_register_tokens": 4}"#)),
     container("clvp").text(own("clvp_encoder")),
@@ -141,6 +143,7 @@ pub static CONTAINERS: &[Container] = &[
     container("cosmos3_edge").text(own("cosmos3_edge_text")).ids(&COSMOS3_EDGE),
     container("cosmos3_omni").text(any("qwen3_vl_text")).vision(own("qwen3_vl_vision")).ids(&QWEN3_VL),
     container("deepseek_ocr2").text(own("deepseek_ocr2_text")),
+    container("deepseek_v41").text(own("deepseek_v41_text").may_be_flat()),
     container("deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video perception_lm \
         smolvlm video_llava vipllava").text(any("llama")),
     container("deepseek_vl_v2 DeepseekOCR").text(any("deepseek_v2").at("language_config").required()),
@@ -153,6 +156,7 @@ pub static CONTAINERS: &[Container] = &[
     container("exaone4_5").text(any("exaone4")).vision(own("exaone4_5_vision")),
     container("fast_vlm").text(any("qwen2")
         .when_absent(r#"{"hidden_size": 3584, "num_attention_heads": 28, "num_hidden_layers": 28}"#)),
+    container("fish_qwen3_omni").text(any("fish_qwen3").required()),
     container("fun_asr_nano").text(any("qwen3")
         .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "max_position_embeddings": 40960, "num_hidden_layers": 28}"#)),
     container("fuyu").text(any("persimmon").may_be_flat()),
@@ -185,7 +189,8 @@ pub static CONTAINERS: &[Container] = &[
     container("jev minicpm_ocr minicpmv4_6").text(any("qwen3_5_text")).ids(&ALL_AS_TEXT),
     container("kimi_k25").text(any("deepseek_v3")).vision(own("kimi_k25_vision")),
     container("kimi_k3").text(any("kimi_linear")),
-    container("kimi_vl").text(any("deepseek_v3").required()),
+    container("kimi_vl").text(any("deepseek_v3").required()).vision(any("moonvit").required()),
+    container("kugelaudio").text(any("qwen2").at("decoder_config").required()),
     container("lfm2_vl").text(any("lfm2")),
     container("lfm3_vl").text(any("lfm3")).vision(own("lfm3_vl_vision")),
     container("lighton_ocr").text(any("qwen3")
@@ -195,6 +200,7 @@ pub static CONTAINERS: &[Container] = &[
     container("llama4").text(own("llama4_text")).vision(own("llama4_vision_model")),
     container("llava_llama").text(any("llama").at("llm_cfg").required()),
     container("llava_onevision1_5").text(any("qwen3")).vision(own("llava_onevision1_5_vision")),
+    container("locateanything").text(any("qwen2").required()).vision(typed_at("vision_config")),
     container("minicpmv4_7").text(any("qwen3_5_text")).no_ids("it lays the slices of an image out on one canvas"),
     container("minimax_m3_vl").text(own("minimax_m3_vl_text")).vision(own("minimax_m3_vl_vision")),
     container("mistral3").text(any("mistral")
@@ -207,13 +213,17 @@ pub static CONTAINERS: &[Container] = &[
     container("modernvbert").text(any("modernbert")),
     container("molmo2").text(own("molmo2_text")),
     container("molmo3").text(own("molmo3_text")),
+    container("moondream1").text(any("phi")).original_text(any("phi-msft").at("phi_config")
+        .defaults(r#"{"hidden_size": 2048, "num_attention_heads": 32, "max_position_embeddings": 2048, "num_hidden_layers": 24}"#)),
     container("moss_transcribe_diarize").text(any("qwen3")
         .when_absent(r#"{"hidden_size": 1024, "num_attention_heads": 16, "max_position_embeddings": 131072, "num_hidden_layers": 28, "rope_theta": 1e6}"#)),
     container("multi_modality").text(any("llama").at("language_config").required()),
     container("muse_glimmer").text(own("muse_glimmer_text")).vision(own("muse_glimmer_vision")),
     container("muse_spark").text(own("muse_spark_text")).vision(own("muse_spark_vision")),
+    container("nvembed").text(any("bidir_mistral").required()),
     container("omniasr").text(any("llama")
         .when_absent(r#"{"num_attention_heads": 8, "max_position_embeddings": 8192, "num_hidden_layers": 12}"#)),
+    container("openvla").text(typed_at("text_config")),
     container("ovis2_5").text(any("qwen3")).original_text(any("qwen3").at("llm_config"))
         .vision(own("ovis2_5_vision")),
     container("paddleocr_vl").text(own("paddleocr_vl_text").may_be_flat()).vision(own("paddleocr_vl_vision"))

@@ -15,6 +15,13 @@ pub enum Rotated {
     SlidingIfWindowed,
     /// The sliding layers and Cohere's leading dense ones.
     SlidingOrDense,
+    /// In a file without `layer_types`, those whose indices this key lists. If it is missing too,
+    /// these, or else all.
+    Listed(&'static str, Option<&'static [usize]>),
+    /// All but those whose indices this key lists, or else all but these.
+    Unlisted(&'static str, &'static [usize]),
+    /// Those that are `attention` in `block_types`, which repeats over the layers.
+    ByBlockTypes,
     /// Those with a 1 in `no_rope_layers`.
     ByNoRopeLayers,
     /// Those without a 0 in `layer_rope_theta`, which by default has one at this interval,
@@ -55,6 +62,8 @@ pub struct LayerType {
     pub theta_key: Option<&'static str>,
     pub is_theta_overlooked: bool,
     pub partial: Option<f64>,
+    /// Whether a `partial_rotary_factor` at the top level reaches it.
+    pub takes_partial: bool,
     /// Its parameters in a file that has none for it, as JSON.
     pub preset: &'static str,
     pub flat: Flat,
@@ -70,6 +79,7 @@ pub const fn layer(name: &'static str, theta: f64) -> LayerType {
         theta_key: None,
         is_theta_overlooked: false,
         partial: None,
+        takes_partial: true,
         preset: "{}",
         flat: Flat::Ignores,
         own_head: None,
@@ -83,6 +93,7 @@ impl LayerType {
     pub const fn theta_key(self, key: &'static str) -> Self { Self { theta_key: Some(key), ..self } }
     pub const fn theta_overlooked(self) -> Self { Self { is_theta_overlooked: true, ..self } }
     pub const fn partial(self, fraction: f64) -> Self { Self { partial: Some(fraction), ..self } }
+    pub const fn whole_head(self) -> Self { Self { takes_partial: false, ..self } }
     pub const fn preset(self, json: &'static str) -> Self { Self { preset: json, ..self } }
     pub const fn takes_flat(self) -> Self { Self { flat: Flat::Takes, ..self } }
     pub const fn flat(self, flat: Flat) -> Self { Self { flat, ..self } }

@@ -7,6 +7,7 @@
 mod builders;
 mod containers;
 mod diffusion;
+mod generic;
 pub mod gguf;
 mod layers;
 mod mrope;
@@ -21,10 +22,11 @@ mod vision;
 mod when;
 
 pub use containers::{Container, Part, TEXT_KEYS};
+pub use generic::*;
 pub use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated};
 pub use row::{Blocks, Channels, Family, Head, Switch, Then};
 pub use shared::COMMON_CASES;
-pub use untyped::{BUILT_IN_CODE, LLAMA, SIGNATURES};
+pub use untyped::{ADDED_TYPES, PARAMS, SIGNATURES};
 pub use when::When;
 
 use crate::convention::Tower;
@@ -79,7 +81,7 @@ pub fn of_architecture(class: &str, has_towers: bool) -> Option<(&'static str, K
     named("text").filter(|_| !has_towers).or_else(|| named(""))
 }
 
-fn all() -> impl Iterator<Item = (&'static str, Known)> {
+pub fn all() -> impl Iterator<Item = (&'static str, Known)> {
     let families = [
         text::TEXT,
         mrope::MROPE,
@@ -149,6 +151,7 @@ mod tests {
     #[test]
     fn every_signature_has_a_row() {
         let names = untyped::SIGNATURES.iter().map(|(_, name)| name);
+        let names = names.chain(ADDED_TYPES.iter().map(|(.., name)| name));
         for name in names.chain(untyped::ARCHITECTURES.iter().map(|(_, name)| name)) {
             assert!(find(name).is_some(), "{name}");
         }

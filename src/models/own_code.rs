@@ -5,7 +5,7 @@ use super::numbering::decoders::ALL_AS_TEXT;
 use super::row::Head::{AlwaysSplit, Fixed, Stated};
 use super::row::Then::{Accept, Change, Refuse, Remind, Scale};
 use super::row::{Family, Switch, own_code};
-use super::shared::{FIXED_BASE, GPTJ_KEYS, MIMO_V2, MIMO_V2_PATTERN};
+use super::shared::{FIXED_BASE, GPTJ_KEYS, MIMO_V2, MIMO_V2_PATTERN, PARAMS_KEYS};
 use super::when::When::{All, Any, Has, Is, IsNot, Lacks, On};
 use crate::MropeLayout::{Contiguous, Cyclic};
 
@@ -28,6 +28,9 @@ pub static OWN_CODE: &[Family] = &[
                 it divides the positions instead: for that model, override with RopeParameters::linear(rope_ratio).with_theta(1e4)")),
         ]),
     own_code("deepseek Dream internlm2 mimo minicpm minicpmv nemotron-nas").theta(1e4),
+    own_code("fish_qwen3").interleaved()
+        .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_head"), ("num_hidden_layers", "n_layer"),
+            ("rope_theta", "rope_base"), ("max_position_embeddings", "max_seq_len")]),
     own_code("internlm").theta(1e4).overlooked(&["rope_theta", "rope_parameters"]).type_names(&[("origin", "default")])
         .keys(&[("rope_theta", "rotary.base"), ("rope_type", "rotary.type"), ("factor", "rotary.scaling_factor")])
         .cases(&[(Is("rotary.type", "dynamic"), Scale(r#"{"rope_type": "dynamic", "factor": 1}"#))]),
@@ -39,6 +42,8 @@ pub static OWN_CODE: &[Family] = &[
     own_code("mimo_v2").head(Stated).partial(0.334).pattern(MIMO_V2_PATTERN).layer_types(MIMO_V2),
     own_code("minimax_text_01").partial(1.0).channels(None).channels_first()
         .pattern(Pattern::UNTYPED.older_list("attn_type_list", [LINEAR, FULL])),
+    own_code("minimind").interleaved().head(AlwaysSplit).keys(PARAMS_KEYS)
+        .cases(&[(Has("hidden_size"), Refuse("only the older MiniMind is known, whose files have dim and n_heads"))]),
     own_code("mixformer-sequential phi-msft").head(AlwaysSplit).channels(Some(32)).theta(1e4).keys(GPTJ_KEYS)
         .overlooked(FIXED_BASE),
     own_code("molmo").cases(&[
@@ -47,6 +52,9 @@ pub static OWN_CODE: &[Family] = &[
         (All(&[IsNot("rope_impl", "llama"), IsNot("rope_impl", "interleave"), IsNot("rope_impl", "cockatoo")]),
             Refuse("the known kinds are llama, interleave and cockatoo")),
     ]),
+    own_code("nanbeige ouro"),
+    own_code("neobert").interleaved().head(AlwaysSplit).theta(1e4).overlooked(FIXED_BASE)
+        .keys(&[("max_position_embeddings", "max_length")]),
     own_code("new").theta(1e4).type_names(&[("ntk", "gte_ntk")]).only_types(&["default", "gte_ntk"])
         .cases(&[
             (IsNot("position_embedding_type", "rope"), Refuse("this model uses RoPE only when that is \"rope\"")),
@@ -55,6 +63,7 @@ pub static OWN_CODE: &[Family] = &[
     own_code("openelm").head(Stated).theta(1e4)
         .keys(&[("rope_theta", "rope_freq_constant"), ("max_position_embeddings", "rope_max_length"),
             ("hidden_size", "model_dim"), ("num_hidden_layers", "num_transformer_layers")]),
+    own_code("PanguEmbedded").head(AlwaysSplit),
     own_code("phi3_v phi4mm").theta(1e4).partial(1.0).trained_length(4096).only_types(PHI_TYPES),
     own_code("phi3small").keys(&[("rope_theta", "rope_embedding_base")]).only_types(&["default", "linear", "longrope"])
         .cases(&[
@@ -73,13 +82,19 @@ pub static OWN_CODE: &[Family] = &[
             (On("use_logn_attn"), Remind("after the rotation, this model also multiplies q by \
                 log(position + 1) / log(seq_length) where that is above 1")),
         ]),
-    own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).ids(&ALL_AS_TEXT),
+    own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).layers(28).length(65536).ids(&ALL_AS_TEXT),
     own_code("qwen3_tts_talker").mrope(Contiguous, [24, 20, 20])
         .cases(&[(Any(&[On("rope_scaling.interleaved"), On("rope_parameters.interleaved"),
             On("rope_scaling.mrope_interleaved")]), Change(|row| row.mrope(Cyclic, [24, 20, 20])))]).ids(&ALL_AS_TEXT),
     own_code("RefinedWeb RefinedWebModel").head(AlwaysSplit).theta(1e4).overlooked(FIXED_BASE)
         .switch(Switch::Flag { key: "alibi", on: false, default: false })
         .keys(&[("hidden_size", "n_embed"), ("num_attention_heads", "n_head"), ("num_hidden_layers", "n_layer")]),
+    own_code("stablelm_epoch").head(AlwaysSplit).theta(1e4).partial(0.25).keys(&[("partial_rotary_factor", "rope_pct")])
+        .cases(&[(Is("rotary_scaling_factor", "1"), Accept)]),
+    own_code("transformer").head(AlwaysSplit).theta(1e4).keys(&[("num_attention_heads", "num_heads")])
+        .cases(&[(Any(&[Lacks("num_heads"), Lacks("hidden_size")]),
+            Refuse("of the models with this type, only flash-linear-attention's is known, whose files have it"))]),
+    own_code("Yi").head(AlwaysSplit).theta(5e6),
 ];
 
 /// Ling 2.5 shares Ling 3's type, but rotates its linear layers too, and in another way.

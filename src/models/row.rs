@@ -139,6 +139,9 @@ pub struct Family {
 
     /// Pairs of a common key and the family's own name for it.
     pub keys: Keys,
+    /// For a file format, its keys that say nothing of the rotation. A file that was taken for the
+    /// format must have no others, unless this is empty.
+    pub other_keys: &'static str,
     /// The keys that we read and transformers does not.
     pub overlooked: &'static [&'static str],
     pub computed: Option<Computed>,
@@ -194,6 +197,7 @@ pub const fn family(names: &'static str) -> Family {
         lists: &[],
         scales_listed_layers: false,
         keys: &[],
+        other_keys: "",
         overlooked: &[],
         computed: None,
         type_names: &[],
@@ -230,6 +234,11 @@ impl Family {
             Some((odd, change)) if name == Some(odd) => change(self),
             _ => self,
         }
+    }
+
+    /// Whether the family has this name for one of the common keys.
+    pub fn has_own_key(&self, name: &str) -> bool {
+        self.keys.iter().any(|(_, own)| *own == name)
     }
 
     /// Whether the family has keys of its own inside the object of this name.

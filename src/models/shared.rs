@@ -20,6 +20,13 @@ pub const GPTJ_KEYS: Keys = &[
     ("num_hidden_layers", "n_layer"),
     ("max_position_embeddings", "n_positions"),
 ];
+/// The sizes in a `params.json`.
+pub const PARAMS_KEYS: Keys = &[
+    ("hidden_size", "dim"),
+    ("num_attention_heads", "n_heads"),
+    ("num_hidden_layers", "n_layers"),
+    ("max_position_embeddings", "max_seq_len"),
+];
 pub const NEOX_KEYS: Keys = &[
     ("rope_theta", "rotary_emb_base"),
     ("partial_rotary_factor", "rotary_pct"),
@@ -40,6 +47,11 @@ pub const COMMON_CASES: &[(When, Then)] = &[(
          factor by it: for that, give the product to RopeParameters::with_attention_factor",
     ),
 )];
+
+pub const EAGLE: &str = "an EAGLE drafter may pair channels as its target model does, and not as Llama: if so, \
+    use RopeConfig::with_pairing; some trainers also ignore the base and the scaling in its file";
+pub const TWO_CSMS: &str = "these pairs are for the checkpoint with transformers' tensor names; for Sesame's original, \
+    which Candle's csm loads, pass Pairing::Interleaved to RopeConfig::with_pairing";
 
 pub const YARN_IS_LONGROPE: Keys = &[("yarn", "longrope")];
 pub const NOMIC_KEYS: Keys = &[
@@ -116,12 +128,26 @@ pub const GEMMA4: &[LayerType] = &[
     layer(FULL, 1e6)
         .preset(r#"{"rope_type": "proportional", "partial_rotary_factor": 0.25}"#)
         .own_head(OwnHead::Global),
-    layer(SLIDING, 1e4),
+    layer(SLIDING, 1e4).whole_head(),
+];
+/// ExecuTorch's files give each layer type its values at the top level, under Gemma 3's keys.
+#[rustfmt::skip]
+pub const GEMMA4_CASES: &[(When, Then)] = &[(
+    When::All(&[When::Any(&[When::Has("rope_local_base_freq"), When::Has("partial_rotary_factor")]), When::Lacks("rope_parameters")]),
+    Then::Change(|row| row.layer_types(GEMMA4_AT_THE_TOP).overlooked(&["partial_rotary_factor"])),
+)];
+const GEMMA4_AT_THE_TOP: &[LayerType] = &[
+    GEMMA4[0].theta_key("rope_theta").theta_overlooked(),
+    GEMMA4[1]
+        .theta_key("rope_local_base_freq")
+        .theta_overlooked(),
 ];
 
 pub const LFM3: &[LayerType] = &[
     layer(FULL, 1e6).preset(r#"{"rope_type": "proportional", "partial_rotary_factor": 0.5}"#),
-    layer(SLIDING, 1e6).preset(r#"{"rope_theta": 1e4}"#),
+    layer(SLIDING, 1e6)
+        .preset(r#"{"rope_theta": 1e4}"#)
+        .whole_head(),
 ];
 pub const LFM3_PATTERN: Pattern = pattern(4, |place| match (place.index, place.phase()) {
     (_, 2) => FULL,
@@ -153,7 +179,7 @@ pub const MODERNBERT: &[LayerType] = &[
 ];
 pub const NEOMME: &[LayerType] = &[
     layer(FULL, 1e6).theta_key("rope_theta").partial(0.25),
-    layer(SLIDING, 1e4).theta_key("rope_theta"),
+    layer(SLIDING, 1e4).theta_key("rope_theta").whole_head(),
 ];
 pub const OLMO3: &[LayerType] = &[
     layer(FULL, 5e5).theta_key("rope_theta").takes_flat(),

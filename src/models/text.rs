@@ -1,7 +1,8 @@
 //! Families whose positions have one axis, in alphabetical order.
 
 use super::layers::Rotated::{
-    ByLayerTheta, ByNoRopeLayers, Sliding, SlidingIfWindowed, SlidingOrDense,
+    ByBlockTypes, ByLayerTheta, ByNoRopeLayers, Listed, Sliding, SlidingIfWindowed, SlidingOrDense,
+    Unlisted,
 };
 use super::layers::*;
 use super::own_code::ling_2_5;
@@ -9,7 +10,7 @@ use super::row::Head::{AlwaysSplit, Doubled, Fixed, FixedUnlessNull};
 use super::row::Then::{Accept, Change, Depart, Refuse, Remind, Scale};
 use super::row::{Family, Switch, family};
 use super::shared::*;
-use super::when::When::{All, Always, Any, Architecture, Has, Is, Off};
+use super::when::When::{All, Always, Any, Architecture, Has, Is, Lacks, Off};
 
 #[rustfmt::skip]
 pub static TEXT: &[Family] = &[
@@ -23,7 +24,8 @@ pub static TEXT: &[Family] = &[
     family("bailing_hybrid").interleaved().latent(64).layers(42).length(262_144).theta(6e6)
         .pattern(linear_then_full(6).key("layer_group_size")).keys(&[("max_position_embeddings", "model_max_length")])
         .cases(&[(Architecture("bailingmoev2_5"), Depart(ling_2_5))]),
-    family("bamba").length(262_144).partial(0.5).overlooked(&["partial_rotary_factor"]),
+    family("bamba").length(262_144).partial(0.5).overlooked(&["partial_rotary_factor"])
+        .rotated(Listed("attn_layer_indices", Some(&[]))),
     family("beam").head(Fixed(128)).layers(52).length(8192).pattern(sliding_then_full_and_last(6))
         .layer_types(&[layer(SLIDING, 1e4).takes_flat(), layer(FULL, 1e4).unrotated()]),
     family("bitnet").sizes(2560, 20).layers(30).theta(5e5),
@@ -45,8 +47,8 @@ pub static TEXT: &[Family] = &[
         .overlooked(&["rope_scaling", "partial_rotary_factor"]),
     family("cohere_asr_v2_decoder").head(Fixed(128)).layers(8).length(4096),
     family("cohere_asr_v2_encoder").sizes(1280, 8).layers(48).length(5000),
-    family("csm").sizes(2048, 32).layers(16).theta(5e5),
-    family("csm_depth_decoder_model").sizes(1024, 8).layers(4).length(33).theta(5e5),
+    family("csm").sizes(2048, 32).layers(16).theta(5e5).reminder(TWO_CSMS),
+    family("csm_depth_decoder_model").sizes(1024, 8).layers(4).length(33).theta(5e5).reminder(TWO_CSMS),
     family("cwm").head(Fixed(128)).layers(64).length(131_072).theta(1e6).preset(CWM),
     family("dbrx").head(AlwaysSplit).sizes(2048, 16).layers(24).keys(DBRX_KEYS).overlooked(&["attn_config.rope_theta"]),
     family("deepseek_ocr2_text idefics").head(AlwaysSplit),
@@ -59,15 +61,15 @@ pub static TEXT: &[Family] = &[
     family("deepseek_v32").interleaved().latent(64).layers(61).length(163_840)
         .reminder("this model's indexer has a second rotation: the same angles, half-split, on the first 64 of its 128 \
             channels; make it with RopeConfig::with_pairing, and pass it that slice"),
-    family("deepseek_v4 deepseek_ref").interleaved().head(Fixed(512)).layers(43).length(1_048_576).trailing().channels(None)
-        .keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(1.0).pattern(DEEPSEEK_V4_PATTERN)
-        .layer_types(DEEPSEEK_V4).overlooked(&["rotary_dim"])
+    family("deepseek_v4 deepseek_ref deepseek_v41_text").interleaved().head(Fixed(512)).layers(43).length(1_048_576)
+        .trailing().channels(None).keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(1.0)
+        .pattern(DEEPSEEK_V4_PATTERN).layer_types(DEEPSEEK_V4).overlooked(&["rotary_dim"])
         .reminder("this model also rotates the output of attention back by the position of the query"),
     family("dia_decoder").head(Fixed(128)).layers(18).length(3072),
     family("dia_encoder").head(Fixed(128)).layers(12).length(1024),
     family("diffllama").sizes(2048, 32).layers(16),
     family("diffusion_gemma_text gemma4_text").head(Fixed(256)).layers(30).length(131_072)
-        .pattern(sliding_then_full(6).forces_last_full()).layer_types(GEMMA4),
+        .pattern(sliding_then_full(6).forces_last_full()).layer_types(GEMMA4).cases(GEMMA4_CASES),
     family("doge").sizes(1024, 8),
     family("dory").head(Fixed(256)).layers(36).length(8192).pattern(sliding_then_full(4))
         .layer_types(&[layer(FULL, 1e4).preset(r#"{"rope_theta": 1e7}"#), layer(SLIDING, 1e4)]),
@@ -77,14 +79,14 @@ pub static TEXT: &[Family] = &[
         .pattern(DOTS3_PATTERN).layer_types(DOTS3),
     family("embedding_gemma2_text").head(Fixed(256)).layers(24).length(262_144)
         .pattern(sliding_then_full(6).key(WINDOW_PATTERN).forces_last_full())
-        .layer_types(&[layer(FULL, 1e6).own_head(OwnHead::Global), layer(SLIDING, 1e4)]),
+        .layer_types(&[layer(FULL, 1e6).own_head(OwnHead::Global), layer(SLIDING, 1e4).whole_head()]),
     family("emu3_text_model").length(9216).theta(1e6),
     family("ergo").interleaved().head(AlwaysSplit).sizes(8192, 64).layers(64).length(524_288)
         .pattern(sliding_then_full(4).key("global_attention_every_n_layers"))
         .layer_types(&[layer(SLIDING, 1e6).theta_key("rope_theta").takes_flat(), layer(FULL, 1e6).unrotated()]),
     family("ernie4_5").interleaved().head(FixedUnlessNull(128)).sizes(1024, 16).layers(18).length(131_072).theta(5e5),
     family("ernie4_5_moe").interleaved().sizes(2560, 20).layers(28).length(131_072).theta(5e5),
-    family("esm").head(AlwaysSplit).sizes(768, 12).layers(12).length(1026).switch(Switch::EmbeddingType("rotary"))
+    family("esm nv_esm").head(AlwaysSplit).sizes(768, 12).layers(12).length(1026).switch(Switch::EmbeddingType("rotary"))
         .overlooked(&["rope_parameters"]),
     family("esmc").sizes(2560, 40).layers(80),
     family("eurobert").sizes(768, 12).layers(12).length(8192),
@@ -105,7 +107,7 @@ pub static TEXT: &[Family] = &[
     family("gemma3n_text").head(Fixed(256)).layers(35).length(32768).pattern(sliding_then_full(5)).layer_types(GEMMA3)
         .fills_entries(),
     family("gemma4_unified_text").head(Fixed(256)).layers(30).length(262_144)
-        .pattern(sliding_then_full(6).forces_last_full()).layer_types(GEMMA4),
+        .pattern(sliding_then_full(6).forces_last_full()).layer_types(GEMMA4).cases(GEMMA4_CASES),
     family("glm").interleaved().head(FixedUnlessNull(128)).layers(40).length(131_072).partial(0.5),
     family("glm4").interleaved().head(Fixed(128)).layers(40).length(131_072).partial(0.5),
     family("glm4_moe").sizes(4096, 96).layers(46).length(131_072).partial(0.5),
@@ -117,13 +119,13 @@ pub static TEXT: &[Family] = &[
         .overlooked(COMMON_KEYS),
     family("gpt_neox_japanese").head(AlwaysSplit).sizes(2560, 32).partial(1.0).keys(NEOX_KEYS).overlooked(COMMON_KEYS),
     family("gpt_oss").head(Fixed(64)).layers(36).length(131_072).theta(1.5e5).preset(GPT_OSS),
-    family("gradium_phonon_tts pocket_tts").head(Fixed(64)).layers(6).length(8192),
+    family("gradium_phonon_tts").interleaved().head(Fixed(64)).layers(6).length(8192),
     family("granite_docling_text").sizes(1024, 16).layers(28).length(32768),
     family("granite_swa").sizes(2560, 20).layers(24).length(8192).pattern(full_then_sliding(4))
         .rotated(ByLayerTheta { skips_every: None }).lists(&[("rope_theta", "layer_rope_theta")]),
     family("granitemoe_swa").pattern(full_then_sliding(4)).rotated(ByLayerTheta { skips_every: None })
         .lists(&[("rope_theta", "layer_rope_theta")]),
-    family("granitemoehybrid").switch(Switch::EmbeddingType("rope")).keys(BLOCK_TYPES),
+    family("granitemoehybrid").switch(Switch::EmbeddingType("rope")).keys(BLOCK_TYPES).pattern(pattern(1, |_| LINEAR)),
     family("gte").sizes(768, 12).layers(12).length(8192).theta(1.6e5),
     family("helium").interleaved().head(Fixed(128)).layers(24).length(4096).theta(1e5),
     family("higgs_audio_v2").head(FixedUnlessNull(128)).sizes(3072, 24).layers(28).preset(HIGGS),
@@ -146,16 +148,15 @@ pub static TEXT: &[Family] = &[
     family("lara_mini").head(Fixed(128)).layers(34).length(131_072)
         .pattern(pattern(5, |place| [LINEAR, SLIDING, LINEAR, FULL, SLIDING][place.phase()])).rotated(Sliding),
     family("lasr_encoder").sizes(512, 8).layers(17).length(10000),
-    family("lfm2").sizes(2560, 32).length(128_000).theta(1e6),
-    family("lfm2_moe").sizes(2048, 32).length(128_000).theta(1e6),
+    family("lfm2").sizes(2560, 32).length(128_000).theta(1e6).rotated(Listed("full_attn_idxs", None)),
+    family("lfm2_moe").sizes(2048, 32).length(128_000).theta(1e6).rotated(Listed("full_attn_idxs", None)),
     family("lfm3").head(Fixed(128)).layers(24).length(128_000).pattern(LFM3_PATTERN).layer_types(LFM3),
     family("liquid_codec_decoder").head(Fixed(64)).layers(8).length(131_072)
         .pattern(pattern(2, |place| between_convolutions(place, SLIDING)))
         .layer_types(&[layer(SLIDING, 1e6).takes_flat()]),
     family("liquid_codec_encoder").head(Fixed(64)).layers(8).length(131_072)
         .pattern(pattern(2, |place| between_convolutions(place, FULL))).layer_types(&[layer(FULL, 1e6).takes_flat()]),
-    family("llama").cases(&[(Any(&[Architecture("eagle"), Has("draft_vocab_size")]), Remind("an EAGLE drafter may pair \
-        channels as its target model does, and not as Llama: if so, use RopeConfig::with_pairing"))]),
+    family("llama llama_bidirec").cases(&[(Any(&[Architecture("eagle"), Has("draft_vocab_size")]), Remind(EAGLE))]),
     family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers)
         .cases(&[(Is("nope_layer_interval", "4"), Accept)]),
     family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7)
@@ -172,7 +173,7 @@ pub static TEXT: &[Family] = &[
     family("minimax").length(131_072).theta(1e6).pattern(pattern(2, |place| [FULL, LINEAR][place.phase()])),
     family("minimax_m2").head(Fixed(128)).layers(62).length(196_608).theta(5e6).partial(1.0).channels(None),
     family("minimax_m3_vl_text minimax_m3").head(Fixed(128)).layers(60).length(524_288).theta(5e6).partial(1.0),
-    family("ministral mistral voxtral_realtime_text").length(131_072),
+    family("ministral mistral bidir_mistral llava_mistral voxtral_realtime_text").length(131_072),
     family("ministral3").head(Fixed(128)).layers(34).length(262_144).preset(MINISTRAL3)
         .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
     family("mistral4").interleaved().latent(64).layers(36).length(1_048_576).preset(MISTRAL4).reads_rope_interleave()
@@ -183,7 +184,8 @@ pub static TEXT: &[Family] = &[
         .rotated(ByNoRopeLayers)
         .reminder("this model multiplies the frequencies by exp(alpha), a learned weight: build its Frequencies from these"),
     family("mixtral").length(131_072).theta(1e6),
-    family("mllama_text_model").head(AlwaysSplit).layers(40).length(131_072).theta(5e5),
+    family("mllama_text_model").head(AlwaysSplit).layers(40).length(131_072).theta(5e5)
+        .rotated(Unlisted("cross_attention_layers", &[3, 8, 13, 18, 23, 28, 33, 38])),
     family("modernbert modernbert-decoder").head(AlwaysSplit).sizes(768, 12).layers(22).length(8192)
         .pattern(full_then_sliding(3).key("global_attn_every_n_layers")).layer_types(MODERNBERT).fills_entries()
         .cases(&[(Is("position_embedding_type", "absolute"), Accept)]),
@@ -224,20 +226,22 @@ pub static TEXT: &[Family] = &[
     family("persimmon").head(AlwaysSplit).sizes(4096, 64).layers(36).length(16384).partial(0.5)
         .cases(&[(Is("model_type", "fuyu"), Change(|row| row.overlooked(&["rope_parameters", "partial_rotary_factor"])))]),
     family("phi").sizes(2048, 32).layers(24).partial(0.5),
-    family("phi3").sizes(3072, 32).length(4096).partial(1.0).trained_length(4096).type_names(YARN_IS_LONGROPE)
+    family("phi3 phi4").sizes(3072, 32).length(4096).partial(1.0).trained_length(4096).type_names(YARN_IS_LONGROPE)
         .only_types(&["default", "longrope"]),
     family("phi4_multimodal").sizes(3072, 32).length(131_072).partial(1.0).trained_length(4096).type_names(YARN_IS_LONGROPE)
         .only_types(&["default", "longrope"]),
     family("phimoe").length(131_072).theta(1e6).reads_mscales(),
+    family("pocket_tts").head(Fixed(64)).layers(6).length(8192),
     family("pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder")
         .sizes(512, 8).layers(2).length(8000),
     family("qwen2").length(32768),
     family("qwen2_moe").sizes(2048, 16).layers(24).length(32768),
-    family("qwen3").head(Fixed(128)).length(32768),
+    family("qwen3 acestep bidirectional_pplx_qwen3").head(Fixed(128)).length(32768),
     family("qwen3_moe").sizes(2048, 32).layers(24).length(32768),
     family("qwen3_next").head(Fixed(256)).layers(48).length(32768).partial(0.25).pattern(QWEN3_NEXT_PATTERN),
     family("qwen3_omni_moe_talker_code_predictor").head(Fixed(128)).layers(5).length(32768),
-    family("recurrent_gemma").sizes(2560, 10).layers(26).no_length().partial(0.5).only_types(&["default"]),
+    family("recurrent_gemma").sizes(2560, 10).layers(26).no_length().partial(0.5).only_types(&["default"])
+        .rotated(ByBlockTypes).keys(&[("block_types", "block_types"), ("block_types", "_block_types")]),
     family("roformer").interleaved().head(AlwaysSplit).sizes(768, 12).layers(12).length(1536).overlooked(FIXED_BASE)
         .reminder("this model rotates v too if rotary_value is true"),
     family("sarvam_mla").interleaved().latent(64).length(4096).reads_rope_interleave(),
@@ -249,6 +253,8 @@ pub static TEXT: &[Family] = &[
     family("starcoder2").sizes(3072, 24).layers(30).length(4096),
     family("step3p5").head(Fixed(128)).layers(45).length(128_000).partial(1.0).pattern(ALL_FULL.allows_extra_layers())
         .layer_types(STEP3).fills_entries().entries_stand_alone()
+        .cases(&[(All(&[Lacks("rope_theta"), Lacks("rope_parameters")]), Remind("rope_theta is missing, so every layer \
+            has a base of 10000; the published files of this model state other bases, fractions and a scaling"))])
         .lists(&[("rope_theta", "rope_theta"), ("partial_rotary_factor", "partial_rotary_factors")]),
     family("timesfm2_5").head(Fixed(80)).layers(20).length(16384),
     family("ultrabert").length(32768).pattern(sliding_then_full(3).older_list("attention_windows", [FULL, SLIDING]))
@@ -260,7 +266,7 @@ pub static TEXT: &[Family] = &[
     family("youtu").interleaved().latent(64).length(131_072).reads_rope_interleave(),
     family("zamba2").head(Doubled).sizes(2560, 32).layers(54).length(4096)
         .switch(Switch::Flag { key: "use_mem_rope", on: true, default: false }).long_context("use_long_context", 16384)
-        .cases(&[(Has("kv_channels"), Accept)])
+        .cases(&[(Has("kv_channels"), Accept)]).rotated(Listed("hybrid_layer_ids", Some(&[6, 12, 18, 24, 30, 36, 42, 47, 51])))
         .keys(&[("head_dim", "attention_head_dim"), ("layer_types", "layers_block_type")]),
     family("zaya").head(Fixed(128)).layers(40).length(131_072).partial(1.0).pattern(pattern(1, |_| "hybrid"))
         .layer_types(&[layer("hybrid", 5e6).preset(HALF), layer("hybrid_sliding", 1e4).preset(HALF)]),

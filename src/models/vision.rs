@@ -3,7 +3,9 @@
 use super::layers::{CONV, FULL, pattern};
 use super::numbering::towers::*;
 use super::row::Head::{AlwaysSplit, Downsampled, EmbedDim, Fixed, Unsplit};
+use super::row::Then::{Change, Refuse};
 use super::row::{Family, Keys, family};
+use super::when::When::{Has, Inside};
 use crate::AxialLayout::*;
 use crate::Pairing;
 
@@ -32,7 +34,8 @@ pub static VISION: &[Family] = &[
         .axial(RowsFirst).sizes(1152, 16).layers(27).keys(QWEN_KEYS).ids(&MERGED),
     family("dinov3_vit").axial(Normalized).head(AlwaysSplit).sizes(384, 6).layers(12).theta(1e2)
         .reminder(PATCH_CENTRES).ids(&DINOV3),
-    family("dots3_note_vision_encoder").axial(RowsFirst).sizes(1536, 24).layers(42).ids(&MERGED),
+    family("dots3_note_vision_encoder").axial(RowsFirst).sizes(1536, 24).layers(42).ids(&MERGED)
+        .keys(&[("hidden_size", "embed_dim"), ("num_attention_heads", "num_heads")]),
     family("edgetam_video").axial(ColumnsFirst).interleaved().head(Downsampled).sizes(256, 1).layers(2).keys(SAM2_KEYS)
         .ids(&RASTER),
     family("efficientloftr").axial(AlternatingRowFirst).interleaved().head(Unsplit).sizes(256, 8).layers(0)
@@ -53,7 +56,10 @@ pub static VISION: &[Family] = &[
         .keys(QWEN_KEYS).no_ids(LEARNED_CLASS),
     family("inkling2_vision").axial(ColumnsFirst).interleaved().sizes(1024, 16).layers(23).reminder(FROM_ONE)
         .ids(&INKLING2),
-    family("kimi_k25_vision").axial(AlternatingColumnFirst).interleaved().sizes(1152, 16).layers(27).ids(&RASTER),
+    family("kimi_k25_vision moonvit").axial(AlternatingColumnFirst).interleaved().sizes(1152, 16).layers(27).ids(&RASTER)
+        .keys(&[("hidden_size", "vt_hidden_size"), ("num_attention_heads", "vt_num_attention_heads"),
+            ("num_hidden_layers", "vt_num_hidden_layers")])
+        .cases(&[(Has("qkv_hidden_size"), Refuse("that is a later tower, whose heads have another size"))]),
     family("lfm3_vl_vision").axial(RowsFirst).sizes(1024, 16).layers(14).theta(1e6)
         .pattern(pattern(2, |place| if place.index < 2 || place.ends_period() { CONV } else { FULL })).ids(&MERGED),
     family("llama4_vision_model").axial(ColumnsFirst).interleaved().head(AlwaysSplit).sizes(768, 16).layers(34)
@@ -65,14 +71,17 @@ pub static VISION: &[Family] = &[
         .ids(&MUSE),
     family("ovis2_5_vision").axial(RowsFirst).sizes(1152, 16).layers(27).ids(&OVIS2_5),
     family("paddleocr_vl_vision").axial(RowsFirst).sizes(1152, 16).layers(27).ids(&RASTER),
-    family("pixtral").axial(Staggered).sizes(1024, 16).layers(24).ids(&PIXTRAL),
+    family("pixtral").axial(Staggered).sizes(1024, 16).layers(24).ids(&PIXTRAL)
+        .cases(&[(Inside("mistral_large4"), Change(|row| row.interleaved().reminder("these pairs are for the tensors wq \
+            and wk; for a checkpoint that calls them q_proj and k_proj, pass Pairing::HalfSplit to RopeConfig::with_pairing")))]),
     family("qwen2_vl_vision").axial(RowsFirst).head(EmbedDim).sizes(1280, 16).keys(QWEN_KEYS).ids(&MERGED),
     family("sam2_video sam3_tracker_video").axial(ColumnsFirst).interleaved().head(Downsampled).sizes(256, 1).layers(4)
         .keys(SAM2_KEYS).ids(&RASTER),
     family("sam3_vit_model").axial(ColumnsFirst).interleaved().sizes(1024, 16)
         .reminder("global layers multiply the ids by window_size / columns")
         .no_ids("its window layers and its global layers have different ids"),
-    family("step3p5_vision").axial(ColumnsFirst).interleaved().sizes(1536, 16).layers(47).ids(&STEP3),
+    family("step3p5_vision").axial(ColumnsFirst).interleaved().sizes(1536, 16).layers(47).ids(&STEP3)
+        .keys(&[("hidden_size", "width"), ("num_attention_heads", "heads"), ("num_hidden_layers", "layers")]),
     family("video_llama_3_vision").axial(RowsFirst).sizes(768, 12).layers(12)
         .no_ids("each image has a merge size of its own"),
 ];

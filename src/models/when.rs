@@ -18,6 +18,8 @@ pub enum When {
     Exceeds([(&'static str, usize); 2]),
     /// One of the `architectures`, here or in an enclosing config, contains this in any case.
     Architecture(&'static str),
+    /// An enclosing config has this `model_type`.
+    Inside(&'static str),
     All(&'static [When]),
     Any(&'static [When]),
 }

@@ -1,7 +1,9 @@
 //! Reading configs: files as people save them, overrides, notes, layers, limits and `inspect`.
 
+mod advice;
 #[path = "../common/mod.rs"]
 mod common;
+mod dialects;
 mod examples;
 mod files;
 mod in_code;

@@ -18,7 +18,7 @@ fn keys_without_an_effect_are_listed() {
     assert_no_effect("llama", json!({"rope_scaling": yarn}), &expected);
     assert_no_effect(
         "llama",
-        json!({"rope_scaling": {"factor": 2}}),
+        json!({"rope_scaling": {"type": "default", "factor": 2}}),
         &["rope_scaling.factor"],
     );
     assert_no_effect(

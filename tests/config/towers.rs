@@ -118,7 +118,7 @@ fn an_unknown_model_is_told_what_to_find_out_and_no_model_to_try() {
             .unwrap_err()
             .to_string();
         let message = error.lines().next().unwrap();
-        for word in ["pairs", "base", "how many channels", "with_pairing"] {
+        for word in ["pairs", "base", "how many channels", "pairing"] {
             assert!(message.contains(word), "{message}");
         }
         for word in ["llama", "pixtral", "--"] {

@@ -14,7 +14,9 @@ fn sized(mut keys: Value) -> Value {
 fn files_that_fit_a_llama_are_read_as_one() {
     let files = [
         json!({"head_dim": 64}),
-        json!({"head_dim": 64, "architectures": ["MyModel"], "my_key": 1}),
+        json!({"head_dim": 64, "my_key": 1}),
+        json!({"head_dim": 64, "architectures": ["MyModel"], "rope_theta": 1e4}),
+        sized(json!({"type_vocab_size": 1, "rotary_emb_base": 1e4})),
         json!({"head_dim": 64, "architectures": ["Qwen2ForCausalLM"]}),
         json!({"head_dim": 64, "architectures": ["FalconForCausalLM"]}),
         json!({"head_dim": 64, "architectures": 7}),
@@ -94,6 +96,41 @@ fn whatever_says_otherwise_is_refused_and_named() {
             "width is not a key of Llama's",
         ),
         (json!({"model": {"hidden_size": 8}}), "model.hidden_size"),
+        (
+            sized(json!({"architectures": ["MyModel"]})),
+            "architectures",
+        ),
+        (
+            sized(json!({"auto_map": {"AutoConfig": "my.Config"}})),
+            "auto_map",
+        ),
+        (sized(json!({"type_vocab_size": 2})), "type_vocab_size = 2"),
+        (
+            sized(json!({"word_embed_proj_dim": 512})),
+            "word_embed_proj_dim",
+        ),
+        (sized(json!({"hidden_act": "gelu"})), "hidden_act"),
+        (
+            sized(json!({"patch_size": 16, "rope_theta": 100})),
+            "patch_size",
+        ),
+        (
+            sized(json!({"logit_scale": 0.06, "rope_theta": 1e4})),
+            "logit_scale",
+        ),
+        (
+            sized(json!({"full_attn_idxs": [2], "rope_theta": 1e4})),
+            "full_attn_idxs",
+        ),
+        (
+            json!({"dim": 768, "n_heads": 12, "qa_dropout": 0.1}),
+            "qa_dropout",
+        ),
+        (
+            json!({"dim": 64, "n_heads": 2, "architectures": ["MyModel"]}),
+            "architectures",
+        ),
+        (json!({"rope_ntk_alpha": 1, "patch_size": 16}), "patch_size"),
         (json!({"n_embd": 768, "n_head": 12}), "n_embd = 768"),
         (
             json!({"n_embd": 4096, "n_head": 16, "rotary_dim": 64}),

@@ -11,7 +11,8 @@ use serde_json::Value;
 
 use crate::common;
 
-const FOLDERS: [&str; 8] = [
+/// transformers is the reference of the first six.
+const FOLDERS: [&str; 11] = [
     "rope_types",
     "departures",
     "models",
@@ -20,6 +21,9 @@ const FOLDERS: [&str; 8] = [
     "axial",
     "wild",
     "published_wild",
+    "dialects",
+    "published_dialects",
+    "published_more",
 ];
 
 pub type Tensors = HashMap<String, Tensor>;
@@ -39,6 +43,10 @@ pub struct Facts {
     pub tower: String,
     pub layer_type: Option<String>,
     pub error_mentions: Option<String>,
+    /// Whether an error passes too.
+    #[serde(default)]
+    pub may_refuse: bool,
+    pub head_dim: Option<usize>,
     #[serde(default)]
     pub atol: f64,
     pub inv_freq: Option<Vec<f64>>,
@@ -118,7 +126,9 @@ fn from_folder(group: &str, folder: &Path) -> Result<Case> {
         name: format!("{group}/{name}"),
         config: fs::read(folder.join("config.json"))?,
         facts: serde_json::from_slice(&fs::read(folder.join("case.json"))?)?,
-        is_departure: (!group.ends_with("wild")).then_some(group == "departures"),
+        is_departure: FOLDERS[..6]
+            .contains(&group)
+            .then_some(group == "departures"),
         input: Tensors::new(),
         expected: Tensors::new(),
     };
@@ -132,7 +142,7 @@ fn from_folder(group: &str, folder: &Path) -> Result<Case> {
     if group.ends_with("wild") {
         case.facts.softmax_scale_factor.get_or_insert(1.0);
     }
-    if case.facts.error_mentions.is_none() {
+    if case.facts.error_mentions.is_none() && folder.join("expected.safetensors").exists() {
         case.input = safetensors::load(folder.join("input.safetensors"), &Device::Cpu)?;
         case.expected = safetensors::load(folder.join("expected.safetensors"), &Device::Cpu)?;
     }

@@ -31,6 +31,8 @@ struct Rotation {
     layers: Option<Vec<usize>>,
     seq_len: usize,
     head_dim: usize,
+    #[serde(default)]
+    rotary_start: usize,
     pairing: String,
     inv_freq: Vec<f64>,
     axis_of_pair: Option<Vec<usize>>,
@@ -63,9 +65,13 @@ fn check_rotation(mut config: RopeConfig, expected: &Rotation) -> Result<()> {
     if let Some(layers) = &expected.layers {
         ensure_equal("the layers", &config.rotated_layers(), layers)?;
     }
-    let pairs = expected.inv_freq.len();
+    let (start, pairs) = (expected.rotary_start, expected.inv_freq.len());
     ensure_equal("head_dim", config.head_dim()?, expected.head_dim)?;
-    ensure_equal("the channels", config.rotary_channels()?, 0..2 * pairs)?;
+    ensure_equal(
+        "the channels",
+        config.rotary_channels()?,
+        start..start + 2 * pairs,
+    )?;
     ensure_equal(
         "the pairing",
         json!(config.pairing()?),

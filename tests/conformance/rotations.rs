@@ -16,7 +16,9 @@ fn the_library_meets_every_case() {
 #[test]
 fn rotate_meets_every_case() {
     let check = |case: &Case| judge(case, through_example(case));
-    check_all(&cases::all(), |case| case.name.clone(), check);
+    let mut cases = cases::all();
+    cases.retain(|case| !case.expected.is_empty() || case.facts.error_mentions.is_some());
+    check_all(&cases, |case| case.name.clone(), check);
 }
 
 #[test]
@@ -65,7 +67,10 @@ fn through_library(case: &Case) -> Result<Tensors> {
         _ => config.clone(),
     };
     let rope = RotaryEmbedding::new(&shortened, &Device::Cpu)?;
-    if case.facts.error_mentions.is_some() {
+    if let Some(expected) = case.facts.head_dim {
+        ensure_equal("head_dim", config.head_dim()?, expected)?;
+    }
+    if case.expected.is_empty() {
         return Ok(Tensors::new());
     }
     check_frequencies(case, &config)?;
@@ -147,9 +152,12 @@ fn judge(case: &Case, outcome: Result<Tensors>) -> Result<()> {
         ensure!(message.contains(word), "{word} is not in: {message}");
         return Ok(());
     }
+    if case.facts.may_refuse && outcome.is_err() && config(case).is_err() {
+        return Ok(());
+    }
     let rotated = outcome?;
-    for name in ["q", "k"] {
-        let differences = (&rotated[name] - &case.expected[name])?.abs()?;
+    for (name, expected) in &case.expected {
+        let differences = (&rotated[name] - expected)?.abs()?;
         let differences = differences.flatten_all()?.to_vec1::<f32>()?;
         let worst = differences.into_iter().max_by(f32::total_cmp).unwrap();
         let atol = case.facts.atol;

@@ -174,13 +174,10 @@ fn an_unknown_architecture_is_read_once_its_pairing_is_stated() -> Result<()> {
     Ok(())
 }
 
-/// Holds every row to the census of llama.cpp that comes with the further cases.
+/// Holds every row to a census of llama.cpp, whose last column says how each line was found.
 #[test]
 fn the_table_agrees_with_the_census() -> Result<()> {
-    let Some(root) = common::conformance() else {
-        return Ok(());
-    };
-    let census = std::fs::read_to_string(root.join("gguf_architectures.tsv"))?;
+    let census = std::fs::read_to_string(common::fixtures().join("gguf/architectures.tsv"))?;
     assert!(census.lines().count() > 180);
     for line in census.lines().skip(1) {
         let row: Vec<_> = line.split('\t').collect();
@@ -216,10 +213,17 @@ fn the_table_agrees_with_the_census() -> Result<()> {
             .with_factors("rope_freqs", &[4.; 4])
             .read();
         if unrotated == "all" || matches!(name, "dflash" | "sensenova_u1") {
-            assert_refused(config, &[name, "ConfigReader::pairing"]);
+            let remedy = if name == "clip" {
+                "config.json"
+            } else {
+                "ConfigReader::pairing"
+            };
+            assert_refused(config, &[name, remedy]);
+            assert!(!RopeConfig::supports_gguf_architecture(name));
             continue;
         }
         let config = config?;
+        assert!(RopeConfig::supports_gguf_architecture(name));
         let reminders = noted(&config, NoteKind::Reminder);
         assert!(
             reminders.iter().all(|key| *key == "general.architecture"),

@@ -7,7 +7,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{Device, Tensor, safetensors};
 use candle_rope::{LayerEmbeddings, NoteKind, Pairing, RopeConfig};
 use serde::Deserialize;
@@ -96,16 +96,19 @@ fn check(case: &Case, config: &RopeConfig) -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs ROPE_CONFORMANCE"]
 fn the_library_and_rotate_meet_every_further_case() -> Result<()> {
-    let Some(root) = common::conformance() else {
-        return Ok(());
-    };
-    let mut checked = 0;
-    for entry in root.join("gguf").read_dir()? {
-        check_tensors(&entry?.path())?;
-        checked += 1;
+    let root = common::conformance().expect("ROPE_CONFORMANCE is not set");
+    for group in ["gguf", "gguf_wild"] {
+        let folders = root
+            .join(group)
+            .read_dir()?
+            .collect::<Result<Vec<_>, _>>()?;
+        assert!(!folders.is_empty());
+        for folder in folders {
+            check_tensors(&folder.path()).with_context(|| format!("{folder:?}"))?;
+        }
     }
-    assert!(checked > 0);
     Ok(())
 }
 

@@ -6,6 +6,7 @@ mod cases;
 mod common;
 mod files;
 mod overrides;
+mod published;
 mod tools;
 mod values;
 mod writer;

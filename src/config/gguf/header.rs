@@ -39,6 +39,8 @@ pub(super) struct Header {
     pub keys: Map<String, Value>,
     /// Each factor tensor, as a list of numbers.
     pub factors: BTreeMap<&'static str, Value>,
+    /// Whether it also holds a vision tower, as only Ollama's files do.
+    pub has_vision_tensors: bool,
 }
 
 impl Header {
@@ -53,16 +55,17 @@ impl Header {
 
 /// Whether a key can matter to the rotation. Its architecture may not be known yet.
 fn is_wanted(key: &str) -> bool {
-    const WORDS: [&str; 6] = [
+    const WORDS: [&str; 7] = [
         "rope",
         "attention.",
         "_count",
         "_length",
         "layer",
         "interval",
+        "mm.",
     ];
     match key.split_once('.') {
-        Some(("general", name)) => matches!(name, "architecture" | "alignment"),
+        Some(("general", name)) => matches!(name, "architecture" | "alignment" | "type"),
         Some(("split", _)) => true,
         Some(("tokenizer" | "quantize", _)) | None => false,
         Some((_, name)) => WORDS.iter().any(|word| name.contains(word)),
@@ -132,8 +135,7 @@ impl<R: Read + Seek> Bytes<R> {
         let tensor_count = self.count("the number of tensors", MAX_TENSORS)?;
         let key_count = self.count("the number of keys", MAX_KEYS)?;
         let keys = self.keys(key_count)?;
-        let factors = self.factors(tensor_count, alignment(&keys)?)?;
-        Ok(Header { keys, factors })
+        self.tensors(tensor_count, keys)
     }
 
     fn keys(&mut self, count: u64) -> Result<Map<String, Value>> {
@@ -166,10 +168,12 @@ impl<R: Read + Seek> Bytes<R> {
         Ok(keys)
     }
 
-    fn factors(&mut self, count: u64, alignment: u64) -> Result<BTreeMap<&'static str, Value>> {
+    fn tensors(&mut self, count: u64, keys: Map<String, Value>) -> Result<Header> {
+        let (alignment, mut has_vision_tensors) = (alignment(&keys)?, false);
         let (mut wanted, mut data_len) = (BTreeMap::new(), 0);
         for _ in 0..count {
             let tensor = self.tensor_info()?;
+            has_vision_tensors |= matches!(tensor.name.split_once('.'), Some(("v" | "mm", _)));
             data_len = data_len.max(tensor.least_end());
             if let Some(name) = FACTOR_TENSORS.into_iter().find(|&name| name == tensor.name)
                 && wanted.insert(name, tensor).is_some()
@@ -182,7 +186,12 @@ impl<R: Read + Seek> Bytes<R> {
             self.check_within_file(data_start.saturating_add(data_len))?;
         }
         let read = |(name, tensor)| Ok((name, self.floats(&tensor, data_start)?));
-        wanted.into_iter().map(read).collect()
+        let factors = wanted.into_iter().map(read).collect::<Result<_>>()?;
+        Ok(Header {
+            keys,
+            factors,
+            has_vision_tensors,
+        })
     }
 
     fn tensor_info(&mut self) -> Result<TensorInfo> {

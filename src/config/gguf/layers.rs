@@ -28,7 +28,7 @@ impl LayerFlags {
                 (slides, has_window)
             }
             (None, sliding) => {
-                let count = layer_count(keys)?;
+                let count = layer_count(keys, row)?;
                 match sliding {
                     Some(sliding) if has_window(keys, sliding.when, count)? => {
                         (slides(keys, &sliding, count)?, true)
@@ -62,8 +62,11 @@ fn slides_by_type(types: &[String]) -> Result<Vec<bool>> {
     types.iter().map(slides).collect()
 }
 
-fn layer_count(keys: &Keys) -> Result<usize> {
+fn layer_count(keys: &Keys, row: &Architecture) -> Result<usize> {
     let blocks = keys.require("block_count")?.whole(1, MAX_LAYERS)?;
+    if row.is_all_drafts {
+        return Ok(blocks);
+    }
     Ok(blocks - whole_or_zero(keys, "nextn_predict_layers", blocks - 1)?)
 }
 
@@ -126,6 +129,18 @@ fn rotated(keys: &Keys, rule: Unrotated, slides: &[bool], has_window: bool) -> R
         Unrotated::ByPattern => flags_or(ROPE_PATTERN, vec![true; count]),
         Unrotated::ByRequiredPattern => flags(&keys.require(ROPE_PATTERN)?, count),
         Unrotated::ByPatternOrGlobal => flags_or(ROPE_PATTERN, slides.to_vec()),
+        Unrotated::CrossAttention => {
+            let listed = keys.require("attention.cross_attention_layers")?;
+            let mut flags = vec![true; count];
+            for layer in listed.list(MAX_LAYERS, |item| item.whole(0, count - 1))? {
+                flags[layer] = false;
+            }
+            Ok(flags)
+        }
+        Unrotated::DecisionHead => {
+            let head = whole_or_zero(keys, "decision.block_count", count)?;
+            Ok(each(&|layer| layer < count - head))
+        }
         Unrotated::WithoutKeys => {
             let by_queries = flags_or("attention.head_count", vec![true; count])?;
             flags_or("attention.head_count_kv", by_queries)

@@ -2,13 +2,14 @@
 //!
 //! `header` reads the bytes of a file, and `file` joins the parts of a model. `models::gguf` has
 //! the model's row, by which `layers` sorts its layers into sliding and global ones. For each of
-//! the two, `offers` and `scaling` collect the values.
+//! the two, `offers`, `scaling` and `yarn` collect the values.
 
 pub mod file;
 mod header;
 mod layers;
 mod offers;
 mod scaling;
+mod yarn;
 
 use candle_core::{Result, bail};
 
@@ -21,10 +22,10 @@ use super::resolve::usage::Usage;
 use super::stated::{LayerClass, Layers, Stated, Unread};
 use super::value::{printable, quote};
 use crate::convention::{FULL, SLIDING, Tower};
-use crate::models::gguf::{self as architectures, Architecture};
+use crate::models::gguf::{self as architectures, Architecture, Scaling};
 use file::{GgufFile, Keys};
 use layers::LayerFlags;
-use offers::{BASE, Offers};
+use offers::{BASE, Offers, SLIDING_BASE, default_base};
 
 impl Source for GgufFile {
     fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
@@ -41,6 +42,7 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     let keys = Keys {
         file,
         prefix: architecture.text()?,
+        spellings: row.spellings,
         usage: &usage,
     };
     let flags = LayerFlags::read(&keys, row, overrides.layer_types.as_deref())?;
@@ -80,7 +82,10 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     if keys.get(BASE).is_none() && !parameters.has(THETA) {
         check_default_base(&keys, row)?;
     }
-    if let Some(reminder) = row.reminder {
+    let scales_q = keys
+        .nonzero("attention.temperature_scale")
+        .map(|_| architectures::TEMPERATURE);
+    for reminder in row.reminder.into_iter().chain(scales_q) {
         usage.note(NoteKind::Reminder, &architecture.path, reminder);
     }
     let reason = "the architecture, its layers and its scaling type do not use it";
@@ -129,13 +134,15 @@ fn find_row(
     }
 }
 
-/// The file has no base where llama.cpp looks, so 10000 is about to stand in for it.
+/// The file has no base where llama.cpp looks, so a default is about to stand in for it.
 fn check_default_base(keys: &Keys, row: &Architecture) -> Result<()> {
     let key = format!("{}.{BASE}", printable(keys.prefix));
+    let sliding_base = keys.get(SLIDING_BASE).map(|field| field.path);
     // Another tool's spelling, or a key of another architecture.
     let is_stray_base = |field: &Field| {
         let is_base = field.path.ends_with("freq_base") || field.path.ends_with("theta");
-        is_base && field.path.contains(".rope.") && !field.holds(&10_000.into())
+        let is_stray = field.path.contains(".rope.") && sliding_base.as_ref() != Some(&field.path);
+        is_base && is_stray && !field.holds(&default_base(row).into())
     };
     if let Some(stray) = keys.file.rope_fields().find(is_stray_base) {
         bail!(
@@ -143,6 +150,12 @@ fn check_default_base(keys: &Keys, row: &Architecture) -> Result<()> {
             stray.path,
             quote(&stray.value)
         )
+    }
+    if row.scaling == Scaling::Gemma3 {
+        let message = format_args!(
+            "{key} is missing, so the base is this model's 1e6, though llama.cpp takes 10000"
+        );
+        keys.usage.note(NoteKind::Departure, &key, message);
     }
     if row.loses_base {
         let message = format_args!(

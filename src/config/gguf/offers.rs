@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 
 use super::file::Keys;
 use crate::config::field::Field;
-use crate::config::keys::{HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_DIM, ROTARY_SLICE, THETA};
+use crate::config::keys::{
+    HEAD_DIM, Key, MAX_LEN, PAIRING, PARTIAL, ROTARY_DIM, ROTARY_SLICE, THETA,
+};
 use crate::config::limits::{MAX_HEAD_DIM, MAX_LAYERS};
 use crate::config::report::{NoteKind, Origin};
 use crate::config::stated::{Offer, Rank};
@@ -17,10 +19,18 @@ use crate::models::gguf::{
 use crate::{MropeLayout, Pairing};
 
 pub(super) const BASE: &str = "rope.freq_base";
-const SLIDING_BASE: &str = "rope.freq_base_swa";
+pub(super) const SLIDING_BASE: &str = "rope.freq_base_swa";
 const WIDTH: &str = "rope.dimension_count";
 const SECTIONS: &str = "rope.dimension_sections";
 const DEFAULT_BASE: u32 = 10_000;
+
+/// The base of the global layers in a file that states none.
+pub(super) fn default_base(row: &Architecture) -> u32 {
+    match row.scaling {
+        Scaling::Gemma3 => 1_000_000,
+        _ => DEFAULT_BASE,
+    }
+}
 
 pub(super) struct Offers<'a, 'k> {
     pub keys: &'k Keys<'a, 'k>,
@@ -141,6 +151,24 @@ impl<'a, 'k> Offers<'a, 'k> {
                 return Ok(width / 2);
             }
             Width::Trailing => self.add_default(ROTARY_SLICE, json!(RotarySlice::Trailing)),
+            Width::LeadingOrFraction => {
+                match (self.of_class("rope.partial_rotary_factor"), &stated) {
+                    (Some(fraction), None) => {
+                        let width = (head_dim as f64 * fraction.positive()?) as usize;
+                        self.add_stated(PARTIAL, Some(fraction));
+                        return Ok(width.min(head_dim));
+                    }
+                    (Some(fraction), Some(stated)) => {
+                        let reason = format_args!("{} takes precedence", stated.path);
+                        self.keys.usage.confirm(
+                            &fraction,
+                            &number(width as f64 / head_dim as f64),
+                            reason,
+                        );
+                    }
+                    (None, _) => {}
+                }
+            }
             Width::Leading | Width::HalvedInGlobalLayers => {}
         }
         match stated {
@@ -168,7 +196,10 @@ impl<'a, 'k> Offers<'a, 'k> {
             (Some(SlidingBase::OwnOrDefault), _) => own,
             (Some(SlidingBase::Own), _) => Some(keys.require(SLIDING_BASE)?),
         };
-        let base = base.unwrap_or(Field::new(Origin::Default, THETA, DEFAULT_BASE));
+        let default = self
+            .sliding
+            .map_or(default_base(self.row), |_| DEFAULT_BASE);
+        let base = base.unwrap_or(Field::new(Origin::Default, THETA, default));
         // Repeating the base that the layers have anyway deserves no note.
         for twin in [BASE, SLIDING_BASE]
             .into_iter()
@@ -195,8 +226,15 @@ impl<'a, 'k> Offers<'a, 'k> {
     /// Also offers the pairing, which sections change.
     fn add_sections(&mut self, pairs: usize) -> Result<()> {
         let (field, layout) = match (self.row.sections, self.keys.take(SECTIONS)) {
-            (Sections::Required(_), None) => return Err(self.keys.missing(SECTIONS)),
-            (Sections::Required(layout), Some(field)) => (field, layout),
+            (Sections::Usually(layout, usual), None) if usual.iter().sum::<usize>() == pairs => {
+                (Field::new(Origin::Default, "mrope_section", usual), layout)
+            }
+            (Sections::Required(_) | Sections::Usually(..), None) => {
+                return Err(self.keys.missing(SECTIONS));
+            }
+            (Sections::Required(layout) | Sections::Usually(layout, _), Some(field)) => {
+                (field, layout)
+            }
             (Sections::Optional, Some(field)) if counts(&field)? != [0; 4] => {
                 (field, MropeLayout::Contiguous)
             }
@@ -228,6 +266,12 @@ impl<'a, 'k> Offers<'a, 'k> {
         self.add_default(PAIRING, json!(Pairing::HalfSplit));
         if layout == MropeLayout::Cyclic {
             self.note_cyclic_departure(&field, section, pairs);
+        }
+        if let Some(flag) = self.keys.get("rope.mrope_interleaved") {
+            let is_cyclic = (layout == MropeLayout::Cyclic).into();
+            self.keys
+                .usage
+                .confirm(&flag, &is_cyclic, "the architecture fixes the layout");
         }
         self.read_section_order()
     }

@@ -3,17 +3,17 @@
 use candle_core::{Result, bail};
 
 use super::header::{FREQUENCY_FACTORS, LONG_FACTORS, SHORT_FACTORS};
-use super::offers::Offers;
+use super::offers::{BASE, Offers};
+use super::yarn;
 use crate::config::field::Field;
-use crate::config::keys::{self, Key, ROPE_TYPE, ROTARY_DIM, TRAINED_LEN};
+use crate::config::keys::{self, ROPE_TYPE, ROTARY_DIM, TRAINED_LEN};
 use crate::config::report::{NoteKind, Origin};
-use crate::config::stated::{Offer, Rank};
-use crate::config::value::number;
-use crate::frequencies::yarn;
+use crate::config::value::printable;
 use crate::models::gguf::{Factors, Scaling, SlidingScaling, Width};
 
 const TYPE: &str = "rope.scaling.type";
-const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";
+const FACTORS: [&str; 2] = ["rope.scaling.factor", "rope.scale_linear"];
+const TRAINED_LENGTH: &str = "rope.scaling.original_context_length";
 
 /// The tensors that divide the frequencies.
 enum Divisors<'a> {
@@ -25,8 +25,9 @@ enum Divisors<'a> {
 pub(super) fn add(offers: &mut Offers) -> Result<()> {
     let stated = offers.keys;
     let rope_type = stated.get(TYPE);
-    // With no type, a factor is linear.
-    let name = rope_type.as_ref().map_or(Ok("linear"), Field::text)?;
+    let name = rope_type
+        .as_ref()
+        .map_or(Ok(implied_type(offers)), Field::text)?;
     if let Some(field) = &rope_type
         && !matches!(name, "none" | "linear" | "yarn" | "longrope")
     {
@@ -36,8 +37,14 @@ pub(super) fn add(offers: &mut Offers) -> Result<()> {
         Scaling::Never | Scaling::NorBase => SlidingScaling::Plain,
         _ => (offers.sliding).map_or(SlidingScaling::Scaled, |sliding| sliding.scaling),
     };
-    let (factor, divisors) = (factor(offers, name)?, divisors(offers)?);
     let is_scaled = scaling == SlidingScaling::Scaled;
+    let factor = match factor(offers, name)? {
+        None if is_scaled => factor_that_ollama_omits(offers),
+        factor => factor,
+    };
+    let stretch = factor.as_ref().map_or(Ok(1.0), Field::positive)?;
+    let divisors = divisors(offers)?;
+    refuse_sliding_factor(offers)?;
     let is_yarn = is_scaled && name == "yarn";
     let ours = match (&factor, &divisors) {
         _ if is_yarn => "yarn",
@@ -61,13 +68,20 @@ pub(super) fn add(offers: &mut Offers) -> Result<()> {
 
     add_trained_len(offers);
     if is_yarn {
-        add_yarn(offers, factor.as_ref().map_or(Ok(1.0), Field::positive)?)?;
+        yarn::add(offers, stretch)?;
     }
     offers.add_stated("factor", factor.filter(|_| is_scaled));
     add_divisors(offers, divisors, ours == "longrope");
     let has_multiplier =
         scaling != SlidingScaling::Plain && offers.row.scaling != Scaling::Compressed;
-    let multiplier = other_than_one(offers, "rope.scaling.attn_factor").filter(|_| has_multiplier);
+    let multiplier = offers
+        .keys
+        .other_than_one("rope.scaling.attn_factor")
+        .filter(|_| has_multiplier);
+    let multiplier = match multiplier {
+        Some(field) if name == "yarn" && yarn::repeats_magnitude(offers, &field, stretch)? => None,
+        multiplier => multiplier,
+    };
     if ours == "longrope" {
         match multiplier {
             Some(field) => offers.add_preset("attention_factor", field),
@@ -79,18 +93,65 @@ pub(super) fn add(offers: &mut Offers) -> Result<()> {
     Ok(())
 }
 
+/// With no type a factor is linear, but Ollama's gpt-oss shows YaRN by its trained length.
+fn implied_type(offers: &Offers) -> &'static str {
+    let has_trained_len = offers.keys.get(TRAINED_LENGTH).is_some();
+    match offers.row.scaling {
+        Scaling::GptOss if has_trained_len => "yarn",
+        _ => "linear",
+    }
+}
+
+/// Ollama's own engine knew that Gemma 3 is scaled from 4B up, so its files do not say so.
+fn factor_that_ollama_omits(offers: &Offers) -> Option<Field<'static>> {
+    let keys = offers.keys;
+    let has = |key| keys.get(key).is_some();
+    let whole = |key| keys.get(key).and_then(|field| field.value.as_u64());
+    let has_usual_base = keys.get(BASE).is_some_and(|base| base.path.ends_with(BASE));
+    let is_ollamas = keys.file.has_vision_tensors()
+        || has("mm.tokens_per_image")
+        || has("rope.local.freq_base")
+        || !has("attention.layer_norm_rms_epsilon")
+        || !has_usual_base;
+    let is_large = whole("context_length") >= Some(131_072)
+        || matches!(whole("block_count"), Some(34 | 48 | 62));
+    let states_scaling = has(TYPE) || FACTORS.into_iter().any(has);
+    if offers.row.scaling != Scaling::Gemma3 || !is_ollamas || !is_large || states_scaling {
+        return None;
+    }
+    let key = format!("{}.{}", printable(keys.prefix), FACTORS[0]);
+    let message = format_args!(
+        "{key} is missing, as in Ollama's files, so the global layers have this model's linear \
+         factor of 8, though llama.cpp leaves them unscaled"
+    );
+    keys.usage.note(NoteKind::Departure, &key, message);
+    Some(Field::new(Origin::Default, "factor", 8))
+}
+
+/// Ollama states a scaling for sliding layers, which has been 1 in every known file.
+fn refuse_sliding_factor(offers: &Offers) -> Result<()> {
+    let keys = offers.keys;
+    keys.take("rope.swa.scaling.type");
+    match keys.other_than_one("rope.swa.scaling.factor") {
+        Some(factor) => {
+            Err(factor
+                .must_be("1, since sliding layers are not known to have a scaling of their own"))
+        }
+        None => Ok(()),
+    }
+}
+
 /// The stretch of the context, if there is one.
 fn factor<'a>(offers: &Offers<'a, '_>, rope_type: &str) -> Result<Option<Field<'a>>> {
-    const KEYS: [&str; 2] = ["rope.scaling.factor", "rope.scale_linear"];
     let stated = offers.keys;
-    let Some(key) = KEYS.into_iter().find(|key| stated.get(key).is_some()) else {
+    let Some(key) = FACTORS.into_iter().find(|key| stated.get(key).is_some()) else {
         return Ok(None);
     };
-    if let (Some(winner), Some(older)) = (stated.get(KEYS[0]), stated.get(KEYS[1])) {
+    if let (Some(winner), Some(older)) = (stated.get(FACTORS[0]), stated.get(FACTORS[1])) {
         let reason = format_args!("{} takes precedence", winner.path);
         stated.usage.confirm(&older, &winner.value, reason);
     }
-    let Some(factor) = stated.nonzero(key).and(other_than_one(offers, key)) else {
+    let Some(factor) = stated.nonzero(key).and(offers.keys.other_than_one(key)) else {
         return Ok(None);
     };
     factor.positive()?;
@@ -101,115 +162,15 @@ fn factor<'a>(offers: &Offers<'a, '_>, rope_type: &str) -> Result<Option<Field<'
     Ok(Some(factor))
 }
 
-fn other_than_one<'a>(offers: &Offers<'a, '_>, key: &str) -> Option<Field<'a>> {
-    let field = offers.keys.get(key)?;
-    if field.holds(&1.into()) {
-        offers.keys.usage.mark_used(&field);
-        return None;
-    }
-    Some(field)
-}
-
 fn add_trained_len(offers: &mut Offers) {
     let stated = offers.keys;
-    let trained_len = stated.nonzero("rope.scaling.original_context_length");
+    let trained_len = stated.nonzero(TRAINED_LENGTH);
     if let (Some(trained_len), Some(max_len)) = (&trained_len, stated.get("context_length"))
         && trained_len.holds(&max_len.value)
     {
         stated.usage.mark_used(trained_len);
     }
     offers.add_stated(TRAINED_LEN, trained_len);
-}
-
-fn add_yarn(offers: &mut Offers, factor: f64) -> Result<()> {
-    use Scaling::*;
-    let (stated, scaling) = (offers.keys, offers.row.scaling);
-    offers.add_preset_default("factor", 1);
-    let reads_betas = matches!(scaling, Betas | Mistral | Grok);
-    for (key, name, is_read) in [
-        ("beta_fast", "rope.scaling.yarn_beta_fast", reads_betas),
-        ("beta_slow", "rope.scaling.yarn_beta_slow", reads_betas),
-        ("truncate", "rope.scaling.yarn_truncate", false),
-    ] {
-        add_departing(offers, key, stated.get(name), !is_read);
-    }
-    if scaling == Grok {
-        offers.add_preset_default("beta_fast", 8);
-    }
-    match other_than_one(offers, "rope.scaling.yarn_ext_factor") {
-        Some(field) if scaling == Grok => return Err(field.must_be("1, for YaRN's usual ramp")),
-        Some(field) => stated.usage.pass_over(&field, "only Grok has that factor"),
-        None => {}
-    }
-
-    let magnitude = add_mscales(offers, factor)?;
-    let Some(field) = stated.get("rope.scaling.yarn_attn_factor") else {
-        return Ok(());
-    };
-    let is_near = |a: f64, b: f64| (a / b - 1.0).abs() < 1e-6;
-    let value = field.positive()?;
-    // The converter writes two keys of a config.json here: `attention_factor`, which replaces
-    // YaRN's magnitude, and `attn_factor`, which multiplies it and which transformers ignores.
-    // Grok has the second, and so has a model whose value exactly cancels the magnitude.
-    if scaling == Grok || (factor > 1.0 && value != 1.0 && is_near(value * magnitude, 1.0)) {
-        let reason = "it multiplies YaRN's magnitude, which llama.cpp does not do";
-        stated.usage.confirm(&field, &1.into(), reason);
-    } else {
-        add_departing(
-            offers,
-            "attention_factor",
-            Some(field),
-            !is_near(value, magnitude),
-        );
-    }
-    Ok(())
-}
-
-/// Offers what changes YaRN's magnitude, and returns that.
-fn add_mscales(offers: &mut Offers, factor: f64) -> Result<f64> {
-    use Scaling::*;
-    let (stated, scaling) = (offers.keys, offers.row.scaling);
-    let is_deepseek = matches!(scaling, DeepSeek | DeepSeek2 | Glm);
-    offers.rules.scales_softmax = is_deepseek;
-    offers.rules.attention_factor_scales_softmax = is_deepseek;
-    if scaling == Compressed {
-        offers.add_preset_default("attention_factor", 1);
-        return Ok(1.0);
-    }
-    let field = stated.nonzero(LOG_MULTIPLIER);
-    let Some(field) = field.filter(|_| is_deepseek || matches!(scaling, Mistral | MistralLarge))
-    else {
-        return Ok(yarn::magnitude(factor, 1.0));
-    };
-    let mut all_dim = field.positive()?;
-    if is_deepseek {
-        all_dim *= 10.0;
-        stated.usage.mark_used(&field);
-        let formula = format!("10 * {}", field.path);
-        offers.add_preset(
-            "mscale_all_dim",
-            Field::new(Origin::Derived, formula, number(all_dim)),
-        );
-    } else {
-        offers.add_stated("mscale_all_dim", Some(field.clone()));
-    }
-    if scaling == Glm {
-        stated.usage.depart(&field);
-    }
-    // The file does not hold `mscale`.
-    let mscale = if scaling == DeepSeek2 { all_dim } else { 1.0 };
-    offers.add_preset_default("mscale", number(mscale));
-    Ok(yarn::magnitude(factor, mscale) / yarn::magnitude(factor, all_dim))
-}
-
-fn add_departing<'a>(
-    offers: &mut Offers<'a, '_>,
-    key: Key,
-    field: Option<Field<'a>>,
-    is_ignored: bool,
-) {
-    let offer = field.map(|field| Offer::new(key, field, Rank::Parameters));
-    (offers.list).extend(offer.map(|offer| offer.ignored_upstream_if(is_ignored)));
 }
 
 fn divisors<'a>(offers: &Offers<'a, '_>) -> Result<Divisors<'a>> {

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::section::Section;
 use crate::config::field::Field;
 use crate::config::report::Origin;
-use crate::models::{SIGNATURES, When};
+use crate::models::When;
 
 /// What a condition is tested on.
 pub struct Subject<'a, 's> {
@@ -17,6 +17,15 @@ pub struct Subject<'a, 's> {
 }
 
 impl When {
+    /// As [`decide`](Self::decide), for a config whose row is not known yet.
+    pub fn holds_in<'a>(self, section: &Section<'a>) -> Result<Option<Field<'a>>> {
+        self.decide(&mut Subject {
+            section,
+            enclosing: &[],
+            switches: Vec::new(),
+        })
+    }
+
     /// If the condition holds, the value that it turns on. That of `All` is its first one's.
     pub fn decide<'a>(self, subject: &mut Subject<'a, '_>) -> Result<Option<Field<'a>>> {
         let section = subject.section;
@@ -46,6 +55,13 @@ impl When {
                 let found = sections.find(|section| section.architectures().any(has_part));
                 found.and_then(|section| section.get("architectures"))
             }
+            Self::Inside(name) => {
+                let mut types = subject
+                    .enclosing
+                    .iter()
+                    .filter_map(|outer| outer.get("model_type"));
+                types.find(|field| *field.value == name)
+            }
             Self::All(conditions) => {
                 let mut first = None;
                 for condition in conditions {
@@ -69,19 +85,4 @@ fn reads(field: &Field, value: &str) -> bool {
         Ok(number) => field.holds(&number.into()),
         Err(_) => *field.value == value,
     }
-}
-
-/// The row of a file format that is told by its keys.
-pub fn of_signature(section: &Section) -> Result<Option<&'static str>> {
-    let mut subject = Subject {
-        section,
-        enclosing: &[],
-        switches: Vec::new(),
-    };
-    for &(signature, name) in SIGNATURES {
-        if signature.decide(&mut subject)?.is_some() {
-            return Ok(Some(name));
-        }
-    }
-    Ok(None)
 }

@@ -5,7 +5,7 @@ use jiter::{Jiter, JiterError, Peek};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::config::limits::{MAX_BYTES, MAX_CONFLICTS, MAX_DEPTH};
+use crate::config::limits::{MAX_BYTES, MAX_COLLECTIONS, MAX_CONFLICTS, MAX_DEPTH, MAX_VALUES};
 use crate::config::value::{MAX_WHOLE, Object, normalize_numbers, number, printable, quote};
 
 #[derive(Debug)]
@@ -30,6 +30,8 @@ impl Document {
         }
         let mut builder = Builder {
             jiter: Jiter::new(json).with_allow_inf_nan(),
+            values: 0,
+            collections: 0,
             path: Vec::new(),
             conflicts: Vec::new(),
         };
@@ -93,6 +95,8 @@ impl From<JiterError> for Failure {
 /// Builds values from the parser's events, as its own tree refuses integers beyond `i64`.
 struct Builder<'a> {
     jiter: Jiter<'a>,
+    values: usize,
+    collections: usize,
     path: Vec<String>,
     conflicts: Vec<String>,
 }
@@ -106,7 +110,13 @@ impl Builder<'_> {
     }
 
     fn value(&mut self, peek: Peek, depth: usize) -> std::result::Result<Value, Failure> {
+        self.values += 1;
+        self.collections += usize::from(matches!(peek, Peek::Array | Peek::Object));
         Ok(match peek {
+            _ if self.values > MAX_VALUES => return Err(Failure::Limit(MAX_VALUES, "values")),
+            _ if self.collections > MAX_COLLECTIONS => {
+                return Err(Failure::Limit(MAX_COLLECTIONS, "lists and objects"));
+            }
             Peek::Array | Peek::Object if depth == MAX_DEPTH => {
                 return Err(Failure::Limit(MAX_DEPTH, "levels of nesting"));
             }

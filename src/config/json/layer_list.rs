@@ -169,6 +169,21 @@ pub fn skip_layers(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
             let dense = dense.unwrap_or_else(|| by_rule(&|index| index < prefix));
             by_rule(&|index| is_sliding(index) || (dense[index] && period == 1))
         }
+        Rotated::Listed(..) if layers.iter().any(|layer| layer.layer_type.is_some()) => {
+            return Ok(());
+        }
+        Rotated::Listed(key, default) => match listed(config, key, default, count)? {
+            Some(flags) => flags,
+            None => return Ok(()),
+        },
+        Rotated::Unlisted(key, default) => {
+            let flags = listed(config, key, Some(default), count)?.unwrap_or_default();
+            by_rule(&|index| !flags[index])
+        }
+        Rotated::ByBlockTypes => {
+            let period = attention_blocks(config)?;
+            by_rule(&|index| period[index % period.len()])
+        }
         Rotated::ByNoRopeLayers => {
             // Despite the name, 1 stands for a layer that is rotated.
             let flags = per_layer(config, "no_rope_layers", count, is_set)?;
@@ -186,6 +201,42 @@ pub fn skip_layers(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
         layer.is_skipped = !is_rotated;
     }
     Ok(())
+}
+
+/// Whether each layer is in a list of indices. As in transformers, it may name layers past the last.
+fn listed(
+    config: &TowerConfig,
+    key: &str,
+    default: Option<&[usize]>,
+    count: usize,
+) -> Result<Option<Vec<bool>>> {
+    let stated = config
+        .read(key)
+        .map(|field| field.list(MAX_LAYERS, |item| item.whole(0, MAX_LAYERS)));
+    let stated = stated.transpose()?;
+    Ok(stated.as_deref().or(default).map(|indices| {
+        let mut flags = vec![false; count];
+        for &index in indices.iter().filter(|&&index| index < count) {
+            flags[index] = true;
+        }
+        flags
+    }))
+}
+
+/// Which layers of one period of RecurrentGemma have attention.
+fn attention_blocks(config: &TowerConfig) -> Result<Vec<bool>> {
+    let Some(field) = config.read("block_types") else {
+        return Ok(vec![false, false, true]);
+    };
+    let period = field.list(MAX_LAYERS, |item| match item.text()? {
+        "attention" => Ok(true),
+        "recurrent" => Ok(false),
+        _ => Err(item.must_be("attention or recurrent")),
+    })?;
+    match period.is_empty() {
+        true => Err(field.must_be("a list of at least one block")),
+        false => Ok(period),
+    }
 }
 
 pub fn read_own_values(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
@@ -213,21 +264,17 @@ pub fn read_own_values(config: &TowerConfig, layers: &mut [Layer]) -> Result<()>
             layer.own_values.push((key, item));
         }
     }
+    const SCALED: &str = "rope_scaling_layers";
     if config.family.scales_listed_layers
-        && let Some(field) = config.read("rope_scaling_layers")
+        && let Some(is_scaled) = listed(config, SCALED, None, count)?
     {
-        let mut is_scaled = vec![false; count];
-        for index in field.list(MAX_LAYERS, |item| item.whole(0, MAX_LAYERS))? {
-            if let Some(flag) = is_scaled.get_mut(index) {
-                *flag = true;
-            }
-        }
+        let formula = format!("not in {}", config.section.path_of(SCALED));
         for (layer, _) in layers
             .iter_mut()
             .zip(is_scaled)
             .filter(|(_, scaled)| !scaled)
         {
-            let unscaled = Field::new(Origin::Derived, format!("not in {}", field.path), "default");
+            let unscaled = Field::new(Origin::Derived, &formula, "default");
             layer.own_values.push(("rope_type", unscaled));
         }
     }

@@ -1,6 +1,7 @@
 //! The front end for JSON: from a document to `Stated`.
 //!
-//! `tower` finds the part of the file to read and its row in `models`. `layer_list` lists its
+//! `tower` finds the part of the file to read and its row in `models`, with the help of `identify`.
+//! `layer_list` lists its
 //! layers, and `classes` groups those that rotate alike. For each class, `offers` and `head`
 //! collect the values. `unread` lists whatever else looks as if it bears on the rotation,
 //! going by `vocabulary`.
@@ -9,6 +10,7 @@ mod classes;
 mod conditions;
 pub mod document;
 mod head;
+mod identify;
 mod layer_list;
 mod numbering;
 mod offers;
@@ -72,7 +74,7 @@ fn gather<'a>(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> 
             class => classes.push(class?),
         }
     }
-    let unread = unread::collect(&config, located)?;
+    let unread = unread::collect(&config, located, &classes)?;
     let (family, usage) = (config.family, config.usage);
     Ok(Stated {
         model_type: located.model_type,

@@ -203,7 +203,9 @@ impl<'a, 'c> Offers<'a, 'c> {
         if is_filled_plainly {
             self.add_top_level(THETA, THETA, Rank::TopLevel);
         }
-        self.add_top_level(PARTIAL, PARTIAL, Rank::TopLevel);
+        if layer_type.takes_partial {
+            self.add_top_level(PARTIAL, PARTIAL, Rank::TopLevel);
+        }
         if !has_entry {
             // A type with a key of its own builds its preset from the top level.
             let rank = match layer_type.theta_key {

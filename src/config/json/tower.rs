@@ -4,13 +4,12 @@ use std::sync::LazyLock;
 
 use candle_core::{Error, Result, bail};
 
-use super::conditions::of_signature;
+use super::identify::{self, format_behind, format_of, inner_towers, still_to_state};
 use super::section::Section;
 use super::vocabulary::{Purpose, Topic, is_familiar, nested_keys, topics};
 use crate::config::overrides::Overrides;
 use crate::config::report::{NoteKind, Origin};
 use crate::config::resolve::usage::Usage;
-use crate::config::stated::WHAT_TO_FIND_OUT;
 use crate::config::value::{Object, printable};
 use crate::convention::Tower;
 use crate::models::{self, Container, Family, Known, Part};
@@ -23,6 +22,10 @@ pub struct Located<'a> {
     pub model_type: Option<&'static str>,
     /// Whether the family was inferred, so that any key which does not fit it shows it to be wrong.
     pub is_untyped: bool,
+    /// Whether the user has stated the rotation, and so answers for rope keys that do not fit it.
+    pub is_stated: bool,
+    /// Whether the family is another model's, whose conventions the user has asked for.
+    pub is_borrowed: bool,
     /// The defaults that the enclosing model gives the tower, as JSON.
     pub inherited: &'static str,
     /// The configs around the tower, the outermost first.
@@ -43,6 +46,8 @@ impl<'a> Located<'a> {
             family,
             model_type: None,
             is_untyped: false,
+            is_stated: false,
+            is_borrowed: false,
             inherited: "{}",
             enclosing: Vec::new(),
             composites: Vec::new(),
@@ -65,6 +70,7 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
                 "the convention must be a known model_type, got {:?}",
                 printable(name)
             ),
+            Some((name, _)) if search.enter_model_of_type(name)? => Some(name.to_owned()),
             Some((name, Known::Family(family))) => {
                 convention = Some((name, family));
                 search.stated_type()?
@@ -72,8 +78,17 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
             Some(_) => Some(name.clone()),
         },
     };
+    search.at.is_borrowed = overrides.convention.is_some() && search.at.enclosing.is_empty();
     // Each turn goes one level down, or from no name to a name.
     loop {
+        if let (Some(name), None) = (&name, convention) {
+            if let Some(format) = format_behind(name, &search.at.section)? {
+                return search.finish_as_format(format, Some(name));
+            }
+            if let Some(doubt) = search.doubt_about_type(name)? {
+                return search.finish_as_stated(&doubt);
+            }
+        }
         let found = name.as_deref().and_then(models::find);
         name = match (found, convention) {
             (Some((name, Known::Container(container))), _) => search.enter(name, container)?,
@@ -85,9 +100,10 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
                 let path = search.at.section.path_of(search.naming_key());
                 bail!("{path} {name:?} is not supported: {reason}")
             }
-            (None, None) if name.is_some() => return Err(search.unknown(name.as_deref())),
+            (None, None) if name.is_some() => return search.finish_as_unknown(name.as_deref()),
             (None, None) => match search.infer_type()? {
                 Inferred::Name(name) => Some(name.to_owned()),
+                Inferred::Format(name) => return search.finish_as_format(name, None),
                 Inferred::Wrapper => search.stated_type()?,
                 Inferred::Llama => return search.finish_as_llama(),
             },
@@ -106,6 +122,7 @@ struct Search<'a, 'b> {
 
 enum Inferred {
     Name(&'static str),
+    Format(&'static str),
     /// The search has stepped into a tower.
     Wrapper,
     Llama,
@@ -141,33 +158,47 @@ impl<'a> Search<'a, '_> {
             let has_towers = models::TEXT_KEYS.iter().any(|key| section.has(key));
             models::of_architecture(class, has_towers || self.tower == Some(Tower::Vision))
         });
-        let (name, evidence) = match (of_signature(&section)?, by_class) {
-            (_, Some((name, Known::Container(_)))) => (name, "architectures"),
+        let name = match (format_of(&section)?, by_class) {
+            (_, Some((name, Known::Container(_)))) => name,
             _ if self.enter_usual_key()? => return Ok(Inferred::Wrapper),
-            (Some(name), _) => (name, "keys"),
+            (Some(format), _) => return Ok(Inferred::Format(format)),
             // The row for no type in particular reads more spellings than Llama's own.
             (None, None | Some(("llama", _))) => return Ok(Inferred::Llama),
-            (None, Some((name, _))) => (name, "architectures"),
+            (None, Some((name, _))) => name,
         };
         self.remind_untyped(format_args!(
-            "the file is read as {name}, going by its {evidence}"
-        ));
+            "is missing, so the file is read as {name}, going by its architectures"
+        ))?;
         Ok(Inferred::Name(name))
     }
 
-    fn remind_untyped(&mut self, consequence: std::fmt::Arguments) {
-        let path = self.at.section.path_of("model_type");
-        let message = format_args!("{path} is missing, so {consequence}");
-        self.usage.note(NoteKind::Reminder, &path, message);
+    /// Says what a file was taken for, in words that follow `model_type`.
+    fn remind_untyped(&mut self, message: std::fmt::Arguments) -> Result<()> {
+        let path = self.at.section.path_of(self.naming_key());
+        self.usage
+            .note(NoteKind::Reminder, &path, format_args!("{path} {message}"));
         self.at.is_untyped = true;
+        self.at.is_stated = still_to_state(&self.at.section, self.overrides)?.is_none();
+        Ok(())
     }
 
-    fn unknown(&self, name: Option<&str>) -> Error {
-        let path = self.at.section.path_of(self.naming_key());
-        let name = printable(name.unwrap_or_default());
-        Error::msg(format!(
-            "{path} \"{name}\" is not a model known to use RoPE. {WHAT_TO_FIND_OUT}"
-        ))
+    /// A `params.json` may have its weights in another order than a file of transformers has.
+    fn doubt_about_type(&self, name: &str) -> Result<Option<String>> {
+        let is_unexpected = match models::find(name) {
+            Some((_, Known::Family(family))) => !family.has_own_key("dim"),
+            Some((_, Known::Container(_))) => true,
+            Some((_, Known::Refused(_))) | None => false,
+        };
+        let dim = models::PARAMS
+            .holds_in(&self.at.section)?
+            .filter(|_| is_unexpected);
+        Ok(dim.map(|dim| {
+            format!(
+                "{} and n_heads are the keys of a params.json, and not of the model_type {name:?}, so \
+                 the order of its weights is unknown",
+                dim.path
+            )
+        }))
     }
 }
 
@@ -255,16 +286,43 @@ impl<'a> Search<'a, '_> {
     }
 
     fn enter_usual_key(&mut self) -> Result<bool> {
-        let keys = match self.tower {
-            Some(Tower::Vision) => &["vision_config"],
-            _ => models::TEXT_KEYS,
-        };
+        let keys = identify::usual_keys(self.tower.unwrap_or(Tower::Text));
         let key = keys.iter().find(|key| self.at.section.has(key));
         let section = key.map(|key| self.at.section.section(key)).transpose()?;
         Ok(section
             .flatten()
             .map(|inner| self.step_into(inner))
             .is_some())
+    }
+
+    /// The known models inside a config that is no tower itself.
+    fn inner_towers(&self) -> Vec<identify::InnerTower<'a>> {
+        match self.sizes_heads(&models::STATED) {
+            true => Vec::new(),
+            false => inner_towers(&self.at.section, self.tower.unwrap_or(Tower::Text)),
+        }
+    }
+
+    /// Steps into the one model of this type that an unknown model holds.
+    fn enter_model_of_type(&mut self, name: &str) -> Result<bool> {
+        if self
+            .stated_type()?
+            .is_some_and(|stated| models::find(&stated).is_some())
+        {
+            return Ok(false);
+        }
+        let mut inner = self.inner_towers();
+        inner.retain(|tower| tower.model_type == name);
+        let Ok([only]) = <[_; 1]>::try_from(inner) else {
+            return Ok(false);
+        };
+        let (path, inner_path) = (self.at.section.path_of(self.naming_key()), only.path());
+        let message = format_args!("only {inner_path} is read, as the {name} that it says it is");
+        self.usage.note(NoteKind::Reminder, &path, message);
+        only.way
+            .into_iter()
+            .for_each(|section| self.step_into(section));
+        Ok(true)
     }
 
     fn step_into(&mut self, section: Section<'a>) {
@@ -293,6 +351,20 @@ impl<'a> Search<'a, '_> {
             && tower != family.tower()
         {
             return Err(no_such_tower(name, tower));
+        }
+        let stated = self.at.section.child("rope_parameters");
+        let mut parameters = stated
+            .into_iter()
+            .chain([self.overrides.parameters.section()]);
+        if name.is_none()
+            && self.tower == Some(Tower::Vision)
+            && !parameters.any(|p| identify::is_axial(&p))
+        {
+            bail!(
+                "a vision tower needs a known {}, or a rope_type of axial, in rope_parameters or \
+                 given to ConfigReader::parameters",
+                self.at.section.path_of("model_type")
+            )
         }
         if !self.sizes_heads(family) {
             self.refuse_stray_tower(family)?;
@@ -335,7 +407,8 @@ impl<'a> Search<'a, '_> {
     }
 
     /// Follows a stated convention.
-    fn finish_as(self, name: &'static str, family: &'static Family) -> Result<Located<'a>> {
+    fn finish_as(mut self, name: &'static str, family: &'static Family) -> Result<Located<'a>> {
+        self.at.is_borrowed = true;
         if let Some(stated) = self.stated_type()?.filter(|stated| stated != name) {
             let path = self.at.section.path_of(self.naming_key());
             let stated = printable(&stated);
@@ -343,6 +416,27 @@ impl<'a> Search<'a, '_> {
             self.usage.note(NoteKind::Reminder, &path, message);
         }
         self.finish(Some(name), family)
+    }
+
+    /// Follows a file format, perhaps in spite of the type that the file states.
+    fn finish_as_format(mut self, name: &'static str, stated: Option<&str>) -> Result<Located<'a>> {
+        let Some((_, Known::Family(format))) = models::find(name) else {
+            bail!("the format {name} has no row")
+        };
+        match (
+            identify::doubt_about_format(&self.at.section, name, format),
+            stated,
+        ) {
+            (Some(doubt), None) => return self.finish_as_untyped(&doubt),
+            (Some(doubt), Some(_)) => return self.finish_as_stated(&doubt),
+            (None, None) => self.remind_untyped(format_args!(
+                "is missing, so the file is read as {name}, going by its keys"
+            ))?,
+            (None, Some(stated)) => self.remind_untyped(format_args!(
+                "is {stated:?}, but the file is read as {name}, going by its keys"
+            ))?,
+        }
+        self.finish(Some(name), format)
     }
 
     fn finish_as_llama(mut self) -> Result<Located<'a>> {
@@ -353,22 +447,55 @@ impl<'a> Search<'a, '_> {
             self.refuse_stray_tower(family)?;
             bail!("this is no model config: {path}, hidden_size and all rope keys are missing")
         }
-        let parameters = section.object.get("rope_parameters");
-        let is_axial = parameters.is_some_and(|parameters| parameters["rope_type"] == "axial");
-        if self.tower == Some(Tower::Vision) && !is_axial {
-            bail!("a vision tower needs a {path}, or rope_parameters with a rope_type of axial")
+        if let Some(doubt) = identify::doubt_about_llama(&section, self.overrides)? {
+            return self.finish_as_untyped(&doubt);
         }
         let is_sized = self.overrides.head_dim.is_some() || stated().any(Topic::is_size);
         if !is_sized && let Some((_, other)) = section.fields().find(|(key, _)| !is_familiar(key)) {
             self.refuse_stray_tower(family)?;
             bail!(
                 "{path} and the size of a head are missing, and {} is not a key of Llama's, so this \
-                 may be another model. {WHAT_TO_FIND_OUT}",
+                 may be another model. Add its model_type, or else state the size with \
+                 ConfigReader::head_dim, if it has Llama's conventions",
                 other.path
             )
         }
-        self.remind_untyped(format_args!("Llama's conventions are assumed"));
+        self.remind_untyped(format_args!(
+            "is missing, so Llama's conventions are assumed"
+        ))?;
         self.finish(None, family)
+    }
+
+    fn finish_as_untyped(self, doubt: &str) -> Result<Located<'a>> {
+        let path = self.at.section.path_of("model_type");
+        self.finish_as_stated(&format!(
+            "{path} is missing, and {doubt}. Add the model's model_type, or state its rotation"
+        ))
+    }
+
+    fn finish_as_unknown(mut self, name: Option<&str>) -> Result<Located<'a>> {
+        let path = self.at.section.path_of(self.naming_key());
+        let name = printable(name.unwrap_or_default());
+        let doubt = format!("{path} \"{name}\" is not a model known to use RoPE");
+        let inner = self.inner_towers();
+        if !inner.is_empty() {
+            return Err(identify::unknown_wrapper(&doubt, &inner));
+        }
+        if !self.sizes_heads(&models::STATED) {
+            self.enter_usual_key()?;
+        }
+        self.finish_as_stated(&doubt)
+    }
+
+    /// Reads a file that no row is known to fit, if the user has stated its rotation.
+    fn finish_as_stated(mut self, doubt: &str) -> Result<Located<'a>> {
+        if let Some(advice) = still_to_state(&self.at.section, self.overrides)? {
+            bail!("{doubt}. {advice}")
+        }
+        self.remind_untyped(format_args!(
+            "does not tell how this model rotates, so every layer rotates as stated"
+        ))?;
+        self.finish(None, &models::STATED)
     }
 }
 

@@ -43,7 +43,7 @@ impl<'a> TowerConfig<'a> {
             usage,
             own_scaling: None,
             // Another model's conventions may be borrowed or inferred, but not half of its sizes.
-            lends_sizes: overrides.convention.is_none() && !(located.is_untyped && has_sizes),
+            lends_sizes: !(located.is_borrowed || (located.is_untyped && has_sizes)),
             inherited: literal(located.inherited)?,
         };
         if config.family.has_own_code {
@@ -89,6 +89,12 @@ impl<'a> TowerConfig<'a> {
                 }
                 Then::Scale(parameters) => self.own_scaling = Some((field, parameters)),
                 Then::Remind(text) => self.usage.note(NoteKind::Reminder, &field.path, text),
+                Then::Refuse(reason) if field.value.is_null() => {
+                    bail!(
+                        "{} is missing, which is not supported: {reason}",
+                        field.path
+                    )
+                }
                 Then::Refuse(reason) => {
                     bail!(
                         "{} = {} is not supported: {reason}",

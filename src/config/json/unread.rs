@@ -11,16 +11,21 @@ use super::vocabulary::{Purpose, Topic, nested_keys};
 use crate::Pairing;
 use crate::config::field::Field;
 use crate::config::keys::*;
-use crate::config::stated::Unread;
+use crate::config::stated::{LayerClass, Rank, Unread, WHAT_TO_FIND_OUT};
 use crate::convention::{Axes, Tower};
 
 const NOT_READ: &str = "this model does not read it";
 const OUTSIDE: &str = "it is outside the text tower's own config";
 
-pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Result<Vec<Unread<'a>>> {
+pub fn collect<'a>(
+    config: &TowerConfig<'a>,
+    located: &Located<'a>,
+    classes: &[LayerClass],
+) -> Result<Vec<Unread<'a>>> {
     let mut list = List {
         config,
-        is_untyped: located.is_untyped,
+        located,
+        classes,
         all: Vec::new(),
     };
     let tower = &config.section;
@@ -59,7 +64,8 @@ pub fn collect<'a>(config: &TowerConfig<'a>, located: &Located<'a>) -> Result<Ve
 
 struct List<'a, 'c> {
     config: &'c TowerConfig<'a>,
-    is_untyped: bool,
+    located: &'c Located<'a>,
+    classes: &'c [LayerClass<'c>],
     all: Vec<Unread<'a>>,
 }
 
@@ -81,7 +87,7 @@ impl<'a> List<'a, '_> {
                 }
                 // These say nothing new where another key gives the size of a head.
                 _ if matches!(key, "head_dim" | "hidden_size" | "num_attention_heads") => {}
-                _ if topic.is_size() && family.keys.iter().any(|(_, own)| *own == key) => {}
+                _ if topic.is_size() && family.has_own_key(key) => {}
                 _ => self.add(topic, field, NOT_READ),
             }
         }
@@ -91,12 +97,50 @@ impl<'a> List<'a, '_> {
         if self.is_harmless(topic, &field) {
             return;
         }
-        let is_overridden = topic.is_size() && self.config.overrides.head_dim.is_some();
         self.all.push(Unread {
             claim: claim(topic, &field.value),
-            is_fatal: self.is_untyped && !topic.is_about_layers() && !is_overridden,
+            refusal: self.refusal(topic, &field),
             ..Unread::new(field, reason)
         });
+    }
+
+    /// Why a note is not enough, if the value would be left unread.
+    fn refusal(&self, topic: Topic, field: &Field) -> Option<String> {
+        let Located {
+            is_untyped,
+            is_stated,
+            section,
+            ..
+        } = self.located;
+        if topic.is_size() {
+            let is_beside =
+                field.path.rsplit_once('.').map_or("", |(outer, _)| outer) == section.path;
+            let is_doubtful = *is_untyped || (is_beside && self.default_stands_for(topic));
+            return (is_doubtful && self.config.overrides.head_dim.is_none()).then(|| {
+                "is a size that is not read, so this file may be of another model than it is taken \
+                 for. Check or add its model_type, or state the size of a head with ConfigReader::head_dim"
+                    .to_owned()
+            });
+        }
+        (*is_untyped && !is_stated && !topic.is_about_layers()).then(|| {
+            format!(
+                "does not fit the model that the other keys point to, so this may be another. Add \
+                 its own model_type, or state its rotation. {WHAT_TO_FIND_OUT}"
+            )
+        })
+    }
+
+    /// Whether the size of a head rests on the model's default for such a key.
+    fn default_stands_for(&self, topic: Topic) -> bool {
+        self.classes.iter().any(|class| {
+            let of_topic = || {
+                class
+                    .offers
+                    .iter()
+                    .filter(|offer| Topic::of(offer.key) == Some(topic))
+            };
+            of_topic().next().is_some() && of_topic().all(|offer| offer.rank == Rank::Default)
+        })
     }
 
     /// Whether the key agrees with what is known before the rotation is built.

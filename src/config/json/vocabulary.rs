@@ -43,16 +43,17 @@ static SPELLINGS: &[(Topic, &str)] = &[
     (Topic::RotaryDim, "rotary_dim rope_dim rope_head_dim qk_rope_head_dim"),
     (Topic::TrainedLength, "original_max_position_embeddings"),
     (Topic::Interleaved, "rope_interleave rope_interleaved rope_traditional rotary_interleaved rotary_emb_interleaved"),
-    (Topic::HalfSplit, "is_neox_style rope_is_neox_style use_neox_rotary_style"),
+    (Topic::HalfSplit, "is_neox_style rope_is_neox_style use_neox_rotary_style use_hf_rope"),
     (Topic::UsesRope, "rope rotary use_rope use_rotary_pos_emb use_rotary_embedding use_rotary_embeddings"),
     (Topic::UsesMrope, "use_mrope"),
     (Topic::UsesAlibi, "alibi use_alibi"),
     (Topic::EmbeddingType, "position_embedding_type"),
     (Topic::HeadDim, "head_dim kv_channels attention_head_dim attention_head_size head_size d_head d_kv dim_head"),
-    (Topic::HiddenSize, "hidden_size n_embd n_embed d_model dim model_dim embed_dim"),
-    (Topic::HeadCount, "num_attention_heads n_head n_heads num_heads attention_heads"),
+    (Topic::HiddenSize, "hidden_size n_embd n_embed d_model dim model_dim embed_dim vt_hidden_size"),
+    (Topic::HeadCount, "num_attention_heads n_head n_heads num_heads attention_heads heads vt_num_attention_heads"),
     (Topic::LayerCount, "num_hidden_layers n_layer n_layers num_layers"),
-    (Topic::LayerPattern, "layer_types hybrid_layer_pattern attn_type_list nope_layer_interval"),
+    (Topic::LayerPattern, "layer_types hybrid_layer_pattern attn_type_list nope_layer_interval \
+        cross_attention_layers full_attn_idxs attn_layer_indices"),
 ];
 
 const ROPE_WORDS: &str = "rope mrope xdrope rotary ntk yarn theta";
@@ -70,7 +71,7 @@ enum Part {
 /// The words that tell. The first row that fits counts.
 #[rustfmt::skip]
 static PARTS: &[(Part, &str)] = &[
-    (Part::Other, "projector connector adapter adaptor aligner perceiver resampler qformer tokenizer"),
+    (Part::Other, "projector connector adapter adaptor aligner perceiver resampler qformer tokenizer conditioners"),
     (Part::Tower(Tower::Text), "text llm language"),
     (Part::Tower(Tower::Vision), "vision visual vit image img video sam"),
     (Part::Other, "audio speech acoustic semantic whisper codec dac token2wav code2wav vq vae mask detr \
@@ -127,11 +128,11 @@ pub fn is_familiar(key: &str) -> bool {
     lists(OTHER_LLAMA_KEYS, key) || Topic::of(key).is_some()
 }
 
-fn lists(names: &str, name: &str) -> bool {
+pub fn lists(names: &str, name: &str) -> bool {
     names.split_ascii_whitespace().any(|listed| listed == name)
 }
 
-fn has_word(name: &str, words: &str) -> bool {
+pub fn has_word(name: &str, words: &str) -> bool {
     // Both `use_RoPE` and `ropeTheta` have the word `rope`.
     let is_joined = |a: &u8, b: &u8| !(a.is_ascii_lowercase() && b.is_ascii_uppercase());
     let is_listed = |own: &[u8]| {
@@ -142,7 +143,7 @@ fn has_word(name: &str, words: &str) -> bool {
     whole_words.any(|own| is_listed(own) || own.chunk_by(is_joined).any(is_listed))
 }
 
-fn is_another_part(key: &str, purpose: Purpose) -> bool {
+pub fn is_another_part(key: &str, purpose: Purpose) -> bool {
     let part = PARTS.iter().find(|(_, words)| has_word(key, words));
     part.is_some_and(|(part, _)| match (*part, purpose) {
         (Part::Tower(named), Purpose::Audit(tower) | Purpose::Find(tower)) => named != tower,

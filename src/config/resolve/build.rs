@@ -9,7 +9,7 @@ use super::scaling::{self, Base, RopeType, Scaled};
 use crate::config::field::Field;
 use crate::config::keys::*;
 use crate::config::limits::MAX_HEAD_DIM;
-use crate::config::report::{Origin, Setting};
+use crate::config::report::{NoteKind, Origin, Setting};
 use crate::config::value::quote;
 use crate::convention::{Axes, Direction, RotarySlice, Width};
 use crate::frequencies::Spec;
@@ -85,6 +85,7 @@ pub fn build(mut choices: Choices) -> Result<Built> {
         scalings: scaled.scalings,
         attention_factor: scaled.attention_factor,
     };
+    remind_port(&choices, &spec, scaled.softmax_scale_factor);
     let settings = choices.into_settings();
     spec.check_range()
         .map_err(|error| out_of_range(&settings, error))?;
@@ -123,8 +124,51 @@ fn rope_type(choices: &mut Choices) -> Result<&'static RopeType> {
     {
         let rule = format_args!("one of {} in this model's file", json!(allowed));
         return Err(field.must_be(rule));
+    } else if (field.origin, name) == (Origin::Default, "default") {
+        refuse_scaling_without_type(choices)?;
     }
     RopeType::named_by(&field)
+}
+
+/// Engines differ on what a factor with no type means, but none that has one runs unscaled.
+fn refuse_scaling_without_type(choices: &Choices) -> Result<()> {
+    let keys = ["factor", "alpha", "short_factor", "long_factor"];
+    let mut stated = keys
+        .into_iter()
+        .filter_map(|key| choices.stated_parameter(key));
+    match stated.find(|field| !field.holds(&json!(1))) {
+        None => Ok(()),
+        Some(field) => Err(field.error(format_args!(
+            "is {}, but no rope_type says how it scales: add the one that the model's code has, to \
+             the file or with ConfigReader::parameters",
+            quote(&field.value)
+        ))),
+    }
+}
+
+/// What attention has to do besides the rotation, and would get wrong in silence.
+fn remind_port(choices: &Choices, spec: &Spec, softmax_scale_factor: f64) {
+    if softmax_scale_factor != 1.0 {
+        let key = choices
+            .peek("mscale_all_dim")
+            .map_or(ROPE_TYPE.to_owned(), |field| field.path);
+        let message = format_args!(
+            "attention has to multiply its softmax scale by RopeConfig::softmax_scale_factor, which \
+             is {softmax_scale_factor:.4}"
+        );
+        choices.usage.note(NoteKind::Reminder, &key, message);
+    }
+    if let Some(length) = spec.switches_at() {
+        let long = ["long_factor", LONG_DIVISORS, "long_mscale"]
+            .into_iter()
+            .find_map(|key| choices.peek(key));
+        let message = format_args!(
+            "the rotation changes once a sequence is longer than {length} tokens: prefill its cache \
+             again there, as transformers' generate does, or keep one rotation with RotaryEmbedding::pinned"
+        );
+        let key = long.map_or(ROPE_TYPE.to_owned(), |field| field.path);
+        choices.usage.note(NoteKind::Reminder, &key, message);
+    }
 }
 
 /// The last dimension of q and k, with the field that an error about it should blame.

@@ -62,6 +62,12 @@ impl<'a> Choices<'a> {
         self.offers(key).next().map(|best| best.field.origin)
     }
 
+    /// The best value of a key, if the file has it among the rope parameters.
+    pub fn stated_parameter(&self, key: &str) -> Option<&Field<'a>> {
+        let best = self.offers(key).next()?;
+        (best.rank == Rank::Parameters).then_some(&best.field)
+    }
+
     pub fn is_offered(&self, key: &str, value: &str) -> bool {
         self.offers(key).any(|offer| *offer.field.value == value)
     }
@@ -137,9 +143,12 @@ impl<'a> Choices<'a> {
 
     pub fn missing(&self, key: &str) -> Error {
         let remedy = match key {
-            THETA => ": state it with RopeParameters::with_theta",
+            THETA => ": give it to ConfigReader::parameters, with RopeParameters::with_theta",
             HEAD_DIM => ": state it with ConfigReader::head_dim",
-            TRAINED_LEN => ": state it with RopeParameters::with_original_max_position_embeddings",
+            TRAINED_LEN => {
+                ": state it with RopeParameters::with_original_max_position_embeddings, which for a \
+                 file goes to ConfigReader::parameters"
+            }
             _ => "",
         };
         match self.peek(ROPE_TYPE) {

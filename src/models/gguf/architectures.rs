@@ -1,17 +1,37 @@
-//! Every `general.architecture` of llama.cpp at commit f5e6915c, and how it rotates.
+//! Every `general.architecture` of llama.cpp at commit f5e6915c, the further names that Ollama and
+//! Microsoft publish files under, and how each rotates.
 
 use super::row::Factors::{AllLayers, GlobalLayers, RequiredInGlobalLayers};
 use super::row::SlidingBase::{Global, Own, OwnOrDefault, OwnOrGlobal};
 use super::row::SlidingScaling::{Plain, Scaled, Unscaled};
 use super::row::When::{NotCompressed, UnlessWindowIsZero, WithLayers, WithWindow};
-use super::row::{Architecture, Scaling, Sections, Sliding, Unrotated, Width};
+use super::row::{Architecture, Scaling, Sections, Sliding, Spellings, Unrotated, Width};
 use crate::MropeLayout;
 
 const HALF: Architecture = Architecture::HALF;
 const INTERLEAVED: Architecture = Architecture::INTERLEAVED;
 const LLAMA: Architecture = INTERLEAVED.factors(AllLayers);
 const LATENT: Architecture = INTERLEAVED.width(Width::Latent);
-const CYCLIC: Architecture = HALF.sections(Sections::Required(MropeLayout::Cyclic));
+const CYCLIC: Architecture = HALF
+    .sections(Sections::Required(MropeLayout::Cyclic))
+    .spellings(SECTIONS);
+const CONTIGUOUS: Architecture = CYCLIC.sections(Sections::Required(MropeLayout::Contiguous));
+const GEMMA4: Architecture = HALF
+    .sliding(FLAGS.turns(OwnOrDefault, Unscaled))
+    .factors(RequiredInGlobalLayers);
+
+const BETA_FAST: (&str, &str) = ("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast");
+const BETA_SLOW: (&str, &str) = ("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow");
+#[rustfmt::skip]
+const GEMMA3: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.freq_base", "rope.global.freq_base"),
+    ("rope.freq_base_swa", "rope.local.freq_base"), ("rope.freq_base_swa", "rope.freq_base_local")];
+#[rustfmt::skip]
+const LAGUNA: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.freq_base_swa", "rope.swa.freq_base"),
+    ("rope.dimension_count_swa", "rope.swa.dimension_count"), ("rope.partial_rotary_factor_swa", "rope.swa.partial_rotary_factor")];
+#[rustfmt::skip]
+const MISTRAL3: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim")];
+#[rustfmt::skip]
+const SECTIONS: Spellings = &[("rope.dimension_sections", "rope.mrope_section"), ("rope.dimension_sections", "mrope_sections")];
 
 const FLAGS: Sliding = Sliding::FLAGS;
 const GLOBAL: &[Unrotated] = &[Unrotated::Global];
@@ -19,7 +39,7 @@ const LINEAR_ATTENTION: &[Unrotated] = &[Unrotated::Recurrent(Some(4))];
 
 const INDEXER: &str = "the attention's indexer pairs its own q and k half-split";
 const TURNED_BACK: &str = "the model also turns the output of attention back by the query's angle";
-const TEMPERATURE: &str =
+pub const TEMPERATURE: &str =
     "the model may also scale q by its position, which is not part of the rotation";
 
 const fn period(period: usize) -> Sliding {
@@ -30,26 +50,26 @@ const fn period(period: usize) -> Sliding {
 #[rustfmt::skip]
 const ROTATED: &[(&str, Architecture)] = &[
     // Every layer rotates alike.
-    ("bailingmoe2 bitnet codeshell dbrx dots1 dream eurobert falcon-h1 grovemoe hrm_text \
-      hunyuan-moe hy_v3 jais2 jina-bert-v3 llada-moe minimax-m2 minimax-m3 nemotron nomic-bert \
-      nomic-bert-moe olmoe openelm pangu-embedded qwen qwen2 qwen2moe qwen3 qwen3moe rnd1 seed_oss \
-      starcoder2 talkie vllm-decision2 zaya1", HALF),
+    ("bailingmoe2 bitnet bitnet-25 bitnet-b1.58 codeshell dbrx dots1 dream eurobert falcon-h1 \
+      grovemoe hrm_text hunyuan-moe hy_v3 jais2 jina-bert-v3 llada-moe minimax-m2 minimax-m3 nemotron \
+      nomic-bert nomic-bert-moe olmoe openelm pangu-embedded qwen qwen2 qwen2moe qwen3 qwen3moe rnd1 \
+      seed_oss starcoder2 talkie vllm-decision2 zaya1", HALF),
     ("falcon gemma gptneox orion phi2 plamo stablelm", HALF.loses_base()),
     ("arctic bailingmoe chameleon chatglm command-r deepseek ernie4_5 ernie4_5-moe internlm2 llada \
       maincoder moshi neo-bert olmo pockettts tiny-voca xverse", INTERLEAVED),
-    ("arcee deci eagle3 granitemoe llama llama-embed minicpm nanbeige", LLAMA),
+    ("arcee eagle3 granitemoe llama llama-embed minicpm nanbeige", LLAMA),
     ("apertus exaone phi3", HALF.factors(AllLayers)),
     ("phimoe", HALF.factors(AllLayers).reminder("the converter drops short_mscale and long_mscale")),
-    ("mistral3", LLAMA.scaling(Scaling::Mistral).reminder(TEMPERATURE)),
+    ("mistral3", LLAMA.scaling(Scaling::Mistral).spellings(MISTRAL3).reminder(TEMPERATURE)),
     ("grok", HALF.scaling(Scaling::Grok)),
     ("k2-horizon", HALF.scaling(Scaling::Betas)),
     ("hunyuan-dense", HALF.scaling(Scaling::Alpha)),
     ("cogvlm", HALF.scaling(Scaling::NorBase)),
-    ("deepseek2-ocr", HALF.scaling(Scaling::Never).width(Width::WholeHead)),
+    ("deepseek2-ocr deepseekocr", HALF.scaling(Scaling::Never).width(Width::WholeHead)),
 
     // Latent attention.
     ("hy_v4 plm", LATENT),
-    ("deepseek2", LATENT.scaling(Scaling::DeepSeek2)),
+    ("deepseek2 glm4moelite", LATENT.scaling(Scaling::DeepSeek2)),
     ("deepseek32", LATENT.scaling(Scaling::DeepSeek).reminder(INDEXER)),
     ("mistral4 xing4_0", LATENT.scaling(Scaling::DeepSeek)),
     ("glm-dsa", LATENT.scaling(Scaling::Glm)),
@@ -59,8 +79,10 @@ const ROTATED: &[(&str, Architecture)] = &[
     ("dots3note", LATENT.sliding(FLAGS.turns(Own, Scaled)).reminder(INDEXER)),
 
     // MRoPE.
-    ("paddleocr qwen2vl", HALF.sections(Sections::Required(MropeLayout::Contiguous))),
-    ("qwen3tts qwen3vl qwen3vlmoe", CYCLIC),
+    ("paddleocr qwen25vl qwen2vl", CONTIGUOUS),
+    ("glmocr", CONTIGUOUS.width(Width::LeadingOrFraction)),
+    ("qwen3tts", CYCLIC),
+    ("qwen3vl qwen3vlmoe", CYCLIC.sections(Sections::Usually(MropeLayout::Cyclic, [24, 20, 20]))),
     ("clef qwen35 qwen35moe qwen4exp", CYCLIC.unrotated(LINEAR_ATTENTION)),
     ("glm4", INTERLEAVED.sections(Sections::Optional)),
     ("glm4moe", HALF.sections(Sections::Optional)),
@@ -68,18 +90,19 @@ const ROTATED: &[(&str, Architecture)] = &[
 
     // Sliding layers have a rotation of their own.
     ("gemma2", HALF.sliding(period(2).turns(OwnOrGlobal, Scaled)).loses_base()),
-    ("gpt-oss", HALF.sliding(period(2).turns(OwnOrGlobal, Scaled))),
+    ("gpt-oss gptoss", HALF.sliding(period(2).turns(OwnOrGlobal, Scaled)).scaling(Scaling::GptOss)),
     ("spark2_5", HALF.sliding(FLAGS.turns(OwnOrGlobal, Scaled))),
-    ("gemma3", HALF.sliding(period(6).when(WithWindow).turns(OwnOrDefault, Unscaled))),
-    ("gemma3n", HALF.sliding(period(5).turns(OwnOrDefault, Unscaled))),
+    ("gemma3", HALF.sliding(period(6).when(WithWindow).turns(OwnOrDefault, Unscaled)).scaling(Scaling::Gemma3).spellings(GEMMA3)),
+    ("gemma3n", HALF.sliding(period(5).turns(OwnOrDefault, Unscaled)).spellings(GEMMA3)),
     ("gemma-embedding gemma-embedding2", HALF.sliding(period(6).turns(OwnOrDefault, Unscaled))),
-    ("gemma4 gemma4-assistant", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled)).factors(RequiredInGlobalLayers)),
+    ("gemma4", GEMMA4),
+    ("gemma4-assistant", GEMMA4.all_drafts()),
     ("mimo2", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled))),
-    ("modern-bert", HALF.sliding(period(3).global_first().when(WithWindow).turns(OwnOrDefault, Unscaled))),
+    ("modern-bert", HALF.sliding(period(3).global_first().when(WithWindow).turns(OwnOrDefault, Unscaled)).unrotated(&[Unrotated::DecisionHead])),
     ("plamo3", HALF.sliding(period(8).when(WithWindow).turns(OwnOrDefault, Unscaled))),
-    ("olmo2", HALF.sliding(period(4).when(WithWindow).turns(Global, Plain))),
+    ("olmo2 olmo3", HALF.sliding(period(4).when(WithWindow).turns(Global, Plain))),
     ("mellum", HALF.sliding(period(4).when(WithWindow).turns(OwnOrGlobal, Plain))),
-    ("laguna", HALF.sliding(period(4).global_first().when(WithWindow).turns(OwnOrGlobal, Plain)).scaling(Scaling::Betas)),
+    ("laguna", HALF.sliding(period(4).global_first().when(WithWindow).turns(OwnOrGlobal, Plain)).scaling(Scaling::Laguna).width(Width::LeadingOrFraction).spellings(LAGUNA)),
     ("step35", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled)).factors(GlobalLayers).width(Width::HalvedInGlobalLayers)),
     ("deepseek4 deepseek41", INTERLEAVED.sliding(FLAGS.when(NotCompressed).turns(Global, Plain)).scaling(Scaling::Compressed).width(Width::Trailing).reminder(TURNED_BACK)),
     ("lfm3", HALF.sliding(FLAGS.turns(Own, Unscaled)).factors(RequiredInGlobalLayers).unrotated(&[Unrotated::WithoutKeys])),
@@ -106,7 +129,10 @@ const ROTATED: &[(&str, Architecture)] = &[
     ("graniteswitch", INTERLEAVED.unrotated(&[Unrotated::AllUnlessFinetuned])),
     ("granitehybrid", LLAMA.unrotated(&[Unrotated::AllUnlessFinetuned, Unrotated::WithoutKeys])),
     ("baichuan", INTERLEAVED.unrotated(&[Unrotated::AllUnlessLayers(32)])),
-    ("lfm2 lfm2moe plamo2", HALF.unrotated(&[Unrotated::WithoutKeys])),
+    ("deci", LLAMA.unrotated(&[Unrotated::WithoutKeys])),
+    ("mllama", LLAMA.unrotated(&[Unrotated::CrossAttention])),
+    ("lfm2 lfm2moe", HALF.unrotated(&[Unrotated::WithoutKeys, Unrotated::DecisionHead])),
+    ("plamo2", HALF.unrotated(&[Unrotated::WithoutKeys])),
     ("qwen3next", HALF.unrotated(LINEAR_ATTENTION)),
     ("minimax-01", HALF.unrotated(&[Unrotated::Recurrent(Some(8))])),
     ("clover_moe", HALF.unrotated(&[Unrotated::Recurrent(None)])),
@@ -117,13 +143,24 @@ const ROTATED: &[(&str, Architecture)] = &[
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
     ("arwkv7 bert bloom glm5-next gpt2 inkling2 inkling2_loop jais jamba jina-bert-v2 kimi-k3 \
-      kimi-k31 kimi-linear kokoro mamba mamba2 metis16 mpt nemotron_h nemotron_h_moe refact rwkv6 \
-      rwkv6qwen2 rwkv7 starcoder t5 t5encoder wavtokenizer-dec", "has no RoPE"),
-    ("clip", "is a projector, whose file does not state the rotation of its vision tower"),
+      kimi-k31 kimi-linear kokoro mamba mamba2 metis16 mpt nemotron_h nemotron_h_moe nemotron_h_omni \
+      refact rwkv6 rwkv6qwen2 rwkv7 starcoder t5 t5encoder wavtokenizer-dec", "has no RoPE"),
     ("gptj", "cannot be loaded by llama.cpp, so its channel order is not settled"),
     ("dflash", "is a draft model, whose pairing follows that of its target"),
     ("sensenova_u1", "has two bases within one head"),
 ];
+
+/// Files that hold weights, but not the sizes and keys of a rotation.
+#[rustfmt::skip]
+const WITHOUT_SETTINGS: &[(&str, &str)] = &[
+    ("clip", "a projector"),
+    ("aura cosmos flux hidream hyvid ltxv lumina2 qwen_image sd1 sd3 sdxl wan", "a diffusion model"),
+];
+
+/// What a file of this architecture is, if it says nothing of a rotation.
+pub fn without_settings(name: &str) -> Option<&'static str> {
+    look_up(WITHOUT_SETTINGS, name).map(|(_, what)| *what)
+}
 
 /// The name, as a string that outlives the file, and its row.
 pub fn find(name: &str) -> Option<(&'static str, &'static Architecture)> {
@@ -132,6 +169,14 @@ pub fn find(name: &str) -> Option<(&'static str, &'static Architecture)> {
 
 pub fn why_refused(name: &str) -> Option<&'static str> {
     look_up(REFUSED, name).map(|(_, why)| *why)
+}
+
+#[cfg(test)]
+pub fn count() -> usize {
+    ROTATED
+        .iter()
+        .flat_map(|(names, _)| names.split(' '))
+        .count()
 }
 
 fn look_up<T>(table: &'static [(&str, T)], name: &str) -> Option<(&'static str, &'static T)> {

@@ -3,5 +3,7 @@
 mod architectures;
 mod row;
 
-pub use architectures::{find, why_refused};
+#[cfg(test)]
+pub use architectures::count;
+pub use architectures::{TEMPERATURE, find, why_refused, without_settings};
 pub use row::*;

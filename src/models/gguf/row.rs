@@ -13,11 +13,17 @@ pub struct Architecture {
     pub sliding: Option<Sliding>,
     /// A layer is not rotated if any of these says so.
     pub unrotated: &'static [Unrotated],
+    /// Pairs of one of llama.cpp's keys and Ollama's name for it.
+    pub spellings: Spellings,
+    /// Whether its draft layers are all the layers that it has.
+    pub is_all_drafts: bool,
     /// The converter writes neither the base nor the scaling.
     pub loses_base: bool,
     /// What else a port has to do.
     pub reminder: Option<&'static str>,
 }
+
+pub type Spellings = &'static [(&'static str, &'static str)];
 
 /// Whether `rope.dimension_sections` makes the rotation an MRoPE.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +31,8 @@ pub enum Sections {
     Never,
     Optional,
     Required(MropeLayout),
+    /// The same, but these stand in for them in a head of twice as many channels.
+    Usually(MropeLayout, [usize; 3]),
 }
 
 /// What `rope.dimension_count` means.
@@ -32,6 +40,8 @@ pub enum Sections {
 pub enum Width {
     /// The number of leading channels that turn.
     Leading,
+    /// The same, or else `rope.partial_rotary_factor` gives their share of the head.
+    LeadingOrFraction,
     /// The number of trailing channels that turn.
     Trailing,
     /// The size of the slice that latent attention rotates, which stands for the head.
@@ -58,6 +68,12 @@ pub enum Scaling {
     Usual,
     /// It also reads YaRN's betas.
     Betas,
+    /// As `Betas`, and a `yarn_attn_factor` of 1 is neutral.
+    Laguna,
+    /// As `Usual`, but the base is 1e6 by default, and Ollama leaves out the factor of 8.
+    Gemma3,
+    /// As `Usual`, but Ollama leaves out the type, and YaRN's ramp is not truncated.
+    GptOss,
     /// It also reads the betas, and `yarn_log_multiplier` as `mscale_all_dim`.
     Mistral,
     /// It also reads `yarn_log_multiplier` as `mscale_all_dim`.
@@ -143,6 +159,10 @@ pub enum Unrotated {
     ByRequiredPattern,
     /// The same, or the global layers in a file without the pattern.
     ByPatternOrGlobal,
+    /// Those whose indices are in `attention.cross_attention_layers`.
+    CrossAttention,
+    /// The last `decision.block_count`, which are the head of a classifier.
+    DecisionHead,
     /// Those with no key heads.
     WithoutKeys,
     /// Those in `attention.recurrent_layers`, or else all but one in `full_attention_interval`,
@@ -163,6 +183,8 @@ impl Architecture {
         scaling: Scaling::Usual,
         sliding: None,
         unrotated: &[],
+        spellings: &[],
+        is_all_drafts: false,
         loses_base: false,
         reminder: None,
     };
@@ -200,6 +222,15 @@ impl Architecture {
 
     pub const fn unrotated(self, unrotated: &'static [Unrotated]) -> Self {
         Self { unrotated, ..self }
+    }
+
+    pub const fn spellings(self, spellings: Spellings) -> Self {
+        Self { spellings, ..self }
+    }
+
+    pub const fn all_drafts(mut self) -> Self {
+        self.is_all_drafts = true;
+        self
     }
 
     pub const fn loses_base(mut self) -> Self {

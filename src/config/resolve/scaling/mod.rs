@@ -40,7 +40,7 @@ const TRAINED: (Key, Check) = (TRAINED_LEN, LENGTH);
 const ATTENTION_FACTOR: (Key, Check) = ("attention_factor", POSITIVE);
 
 #[rustfmt::skip]
-static ROPE_TYPES: &[RopeType] = &[
+pub static ROPE_TYPES: &[RopeType] = &[
     RopeType { names: &["default", "mrope"], keys: &[], reader: None },
     RopeType { names: &["linear"], keys: &[FACTOR], reader: Some(readers::linear) },
     RopeType { names: &["dynamic"], keys: &[FACTOR, ("alpha", POSITIVE), TRAINED], reader: Some(readers::dynamic) },
@@ -97,8 +97,12 @@ impl RopeType {
         self.names[0]
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        self.keys.iter().map(|(key, _)| *key)
+    }
+
     pub fn has_key(&self, key: &str) -> bool {
-        self.keys.iter().any(|(own, _)| *own == key)
+        self.keys().any(|own| own == key)
     }
 
     pub fn read(&self, choices: &mut Choices, base: &Base) -> Result<Scaled> {
