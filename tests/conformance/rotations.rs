@@ -45,13 +45,15 @@ fn a_departure_is_noted_exactly_where_transformers_differs() {
     check_all(&cases, |case| case.name.clone(), check);
 }
 
+fn whole_config(case: &Case) -> candle_core::Result<RopeConfig> {
+    match case.facts.tower.as_str() {
+        "vision" => ConfigReader::new().tower(Tower::Vision).read(&case.config),
+        _ => RopeConfig::from_json(&case.config),
+    }
+}
+
 fn config(case: &Case) -> Result<RopeConfig> {
-    let config = match case.facts.tower.as_str() {
-        "vision" => ConfigReader::new()
-            .tower(Tower::Vision)
-            .read(&case.config)?,
-        _ => RopeConfig::from_json(&case.config)?,
-    };
+    let config = whole_config(case)?;
     Ok(match &case.facts.layer_type {
         Some(layer_type) => config.for_layer_type(layer_type)?,
         None => config,
@@ -111,7 +113,15 @@ fn check_frequencies(case: &Case, config: &RopeConfig) -> Result<()> {
         )?;
     }
     if let Some(expected) = &case.facts.layers {
-        ensure_equal("the layers", &config.rotated_layers(), expected)?;
+        // A layer of another type may rotate the same way, as Cohere's dense ones do.
+        let parts = whole_config(case)?.split().into_iter();
+        let is_alike = |part: &RopeConfig| part.settings().ok() == config.settings().ok();
+        let mut alike: Vec<_> = parts
+            .filter(is_alike)
+            .flat_map(|part| part.rotated_layers())
+            .collect();
+        alike.sort_unstable();
+        ensure_equal("the layers", &alike, expected)?;
     }
     Ok(())
 }
