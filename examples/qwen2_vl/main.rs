@@ -6,6 +6,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod files;
+mod media;
 mod model;
 mod preprocess;
 mod vision;
@@ -26,10 +28,12 @@ use common::cli::{CommonArgs, embedding};
 use common::generate::generate;
 use common::replay::{self, Replay};
 use common::settings::Settings;
+use media::{Medium, Pixels};
 use model::{Config, Qwen2Vl};
-use preprocess::{Images, Preprocessor};
+use preprocess::Preprocessor;
+use vision::VisionTower;
 
-/// Answers questions about images with Qwen2-VL.
+/// Answers questions about images and videos with Qwen2-VL.
 #[derive(Parser)]
 struct Args {
     /// A folder, or an id on the Hugging Face hub
@@ -45,7 +49,12 @@ struct Args {
     #[arg(long = "image", value_name = "FILE")]
     images: Vec<PathBuf>,
 
-    /// The message that follows the images
+    /// A folder with a PNG or JPEG file for each frame of a video; repeat it for several. With
+    /// --replay, these replace the stored pixel_values_videos, and the new ones are saved too
+    #[arg(long = "video", value_name = "FOLDER")]
+    videos: Vec<PathBuf>,
+
+    /// The message that follows the images and the videos
     #[arg(
         long,
         allow_hyphen_values = true,
@@ -57,7 +66,7 @@ struct Args {
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
 
-    /// Shrink each image to this area, which saves much time on a CPU [default: the model's limit]
+    /// Shrink each image and frame to this area, which saves much time on a CPU [default: the model's limit]
     #[arg(long, value_name = "N")]
     max_pixels: Option<usize>,
 
@@ -75,48 +84,59 @@ fn run(args: &Args) -> Result<()> {
     let checkpoint = Checkpoint::open("--model", &args.model)?;
     let config_json = checkpoint.text("config.json")?;
     let (settings, text) = Settings::of_config(&config_json, &args.common.reader(Tower::Text)?)?;
-    let config = Config::read(&settings)?;
+    let config = Config::read(&settings, &text)?;
     let vision = args.common.reader(Tower::Vision)?.read(&config_json)?;
 
     let (text_rope, vision_rope) = (embedding(&text, &device)?, embedding(&vision, &device)?);
+    let patches = vision.numbering()?;
     // The weights come last in each mode, so that bad input is refused before a long download.
     let load_model = || -> Result<Qwen2Vl> {
-        Qwen2Vl::load(&config, vision_rope, &checkpoint.weights(dtype, &device)?)
+        let weights = checkpoint.weights(dtype, &device)?;
+        let tower = VisionTower::load(&config.vision, vision_rope, patches, &weights)?;
+        Qwen2Vl::load(&config, tower, &weights)
     };
 
-    let images = match &args.images[..] {
-        [] => None,
-        paths => {
-            Some(Preprocessor::load(&checkpoint, &config.vision, args.max_pixels)?.read(paths)?)
+    let (mut media, mut content) = (Vec::new(), Vec::new());
+    for (medium, paths) in [(Medium::Image, &args.images), (Medium::Video, &args.videos)] {
+        if !paths.is_empty() {
+            let processor =
+                Preprocessor::load(&checkpoint, medium, &config.vision, args.max_pixels);
+            media.push(processor?.read(paths)?);
+            content.extend(paths.iter().map(|_| json!({ "type": medium.name() })));
         }
-    };
+    }
 
     if let (Some(input), Some(output)) = (&args.common.replay, &args.common.output) {
         let replay = Replay::read(input)?;
-        let (tokens, stored) = (replay.tokens("input_ids")?, stored_images(&replay)?);
+        let (tokens, all) = (replay.tokens("input_ids")?, with_stored(&media, &replay)?);
         let model = load_model()?;
-        let prompt = model.prompt(&tokens, images.as_ref().or(stored.as_ref()))?;
-        let mut tensors = replay.run(model.decoder(), &text_rope, &prompt)?;
-        tensors.extend(images.map(|images| ("pixel_values".into(), images.pixel_values)));
+        let mut tensors = replay.run(model.decoder(), &text_rope, &model.prompt(&tokens, &all)?)?;
+        for pixels in media {
+            tensors.insert(pixels.medium.tensor_name().into(), pixels.values);
+        }
         return replay::save(&tensors, output);
     }
 
     let chat = Chat::load(&checkpoint, &settings)?;
-    let mut content = vec![json!({ "type": "image" }); args.images.len()];
     content.push(json!({ "type": "text", "text": chat.escape(&args.prompt) }));
-    let grids = images.as_ref().map_or(&[][..], |images| &images.grids);
-    let tokens = config.expand_placeholders(&chat.encode_message(content.into())?, grids)?;
+    let tokens = config.expand_placeholders(chat.encode_message(content.into())?, &media)?;
     let model = load_model()?;
-    let prompt = model.prompt(&tokens, images.as_ref())?;
+    let prompt = model.prompt(&tokens, &media)?;
     generate(model.decoder(), &text_rope, &chat, &prompt, args.max_tokens)
 }
 
-fn stored_images(replay: &Replay) -> Result<Option<Images>> {
-    if !replay.has("pixel_values") {
-        return Ok(None);
+/// Adds the stored images or videos, where the command line gives none.
+fn with_stored(given: &[Pixels], replay: &Replay) -> Result<Vec<Pixels>> {
+    let mut all = given.to_vec();
+    for medium in Medium::BOTH {
+        if replay.has(medium.tensor_name()) && media::grids(given, medium).is_empty() {
+            let name = format!("{}_grid_thw", medium.name());
+            all.push(Pixels {
+                medium,
+                values: replay.tensor(medium.tensor_name())?.clone(),
+                grids: Grid::from_thw(replay.tensor(&name)?).context(name)?,
+            });
+        }
     }
-    Ok(Some(Images {
-        pixel_values: replay.tensor("pixel_values")?.clone(),
-        grids: Grid::from_thw(replay.tensor("image_grid_thw")?).context("image_grid_thw")?,
-    }))
+    Ok(all)
 }

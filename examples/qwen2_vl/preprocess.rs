@@ -1,30 +1,29 @@
-//! From image files to flattened patches, as Qwen2-VL's Pillow image processor does it.
+//! From images and frames to flattened patches, as Qwen2-VL's processors do it.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_rope::positions::Grid;
+use image::RgbImage;
 use image::imageops::{self, FilterType};
-use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 
 use crate::common::checkpoint::Checkpoint;
 use crate::common::settings::Settings;
+use crate::files::{decode, frames};
+use crate::media::{Medium, Pixels};
 use crate::vision::VisionConfig;
 
 /// Five times the published `max_pixels`.
 const MAX_PIXELS: usize = 1 << 26;
+/// All frames together. Their patches take 1.5 GiB.
+const MAX_VIDEO_PIXELS: usize = 1 << 27;
 const MAX_ASPECT_RATIO: f64 = 200.;
 const CLIP_MEAN: [f32; 3] = [0.48145466, 0.4578275, 0.40821073];
 const CLIP_STD: [f32; 3] = [0.26862954, 0.2613026, 0.2757771];
 
-pub struct Images {
-    /// `[patches, channels * frames * patch_size * patch_size]`, for all images.
-    pub pixel_values: Tensor,
-    pub grids: Vec<Grid>,
-}
-
 pub struct Preprocessor<'a> {
+    medium: Medium,
     vision: &'a VisionConfig,
     min_pixels: usize,
     max_pixels: usize,
@@ -35,17 +34,16 @@ pub struct Preprocessor<'a> {
 impl<'a> Preprocessor<'a> {
     pub fn load(
         checkpoint: &Checkpoint,
+        medium: Medium,
         vision: &'a VisionConfig,
         max_pixels: Option<usize>,
     ) -> Result<Self> {
-        const FILE: &str = "preprocessor_config.json";
-        let processor = checkpoint.optional_settings("processor_config.json")?;
-        let settings = match processor.section("image_processor")? {
-            Some(nested) => nested,
-            None => Settings::parse(FILE, &checkpoint.text(FILE)?)?,
-        };
+        let settings = find_settings(checkpoint, medium)?;
         for step in ["do_resize", "do_rescale", "do_normalize"] {
             settings.expect(step, true)?;
+        }
+        for step in ["do_sample_frames", "cap_pixels_per_frame"] {
+            settings.expect(step, false)?;
         }
         let bicubic = 3;
         settings.expect("resample", bicubic)?;
@@ -60,8 +58,12 @@ impl<'a> Preprocessor<'a> {
         let max_pixels = max_pixels
             .or(settings.get("max_pixels")?)
             .or(size.get("longest_edge")?);
-        let min_pixels = min_pixels.unwrap_or(56 * 56);
-        let max_pixels = max_pixels.unwrap_or(28 * 28 * 1280);
+        let (fewest_tokens, most_tokens) = match medium {
+            Medium::Image => (4, 1280),
+            Medium::Video => (128, 768),
+        };
+        let max_pixels = max_pixels.unwrap_or(28 * 28 * most_tokens);
+        let min_pixels = min_pixels.unwrap_or(28 * 28 * fewest_tokens);
         ensure!(
             (1..=max_pixels).contains(&min_pixels),
             "min_pixels and max_pixels must be positive and in order, got {min_pixels} and \
@@ -76,6 +78,7 @@ impl<'a> Preprocessor<'a> {
             settings.name("image_std")
         );
         Ok(Self {
+            medium,
             vision,
             min_pixels,
             max_pixels,
@@ -84,17 +87,46 @@ impl<'a> Preprocessor<'a> {
         })
     }
 
-    pub fn read(&self, paths: &[PathBuf]) -> Result<Images> {
+    /// Each path is an image file, or a video's folder of frames.
+    pub fn read(&self, paths: &[PathBuf]) -> Result<Pixels> {
+        let medium = self.medium;
         let one = |path: &PathBuf| {
-            decode(path)
-                .and_then(|image| self.patchify(self.resize(image)?))
-                .with_context(|| format!("cannot use --image {path:?}"))
+            let frames = match medium {
+                Medium::Image => decode(path).and_then(|image| Ok(vec![self.resize(image)?])),
+                Medium::Video => self.read_video(path),
+            };
+            (frames.and_then(|frames| self.patchify(&frames)))
+                .with_context(|| format!("cannot use --{} {path:?}", medium.name()))
         };
         let (patches, grids): (Vec<_>, _) = paths.iter().map(one).collect::<Result<_>>()?;
-        Ok(Images {
-            pixel_values: Tensor::cat(&patches, 0)?,
+        Ok(Pixels {
+            medium,
+            values: Tensor::cat(&patches, 0)?,
             grids,
         })
+    }
+
+    fn read_video(&self, folder: &Path) -> Result<Vec<RgbImage>> {
+        let (paths, mut first_size) = (frames(folder)?, None);
+        let mut read = |path: &PathBuf| {
+            let frame = decode(path)?;
+            let size = frame.dimensions();
+            let first = *first_size.get_or_insert(size);
+            ensure!(
+                size == first,
+                "it must have the first frame's size, {first:?}, got {size:?}"
+            );
+            let frame = self.resize(frame)?;
+            let (count, area) = (paths.len(), frame.pixels().len());
+            ensure!(
+                count.saturating_mul(area) <= MAX_VIDEO_PIXELS,
+                "after resizing a video must have at most {MAX_VIDEO_PIXELS} pixels, got {count} \
+                 frames of {area}"
+            );
+            Ok(frame)
+        };
+        let named = |path| read(path).with_context(|| format!("frame {path:?}"));
+        paths.iter().map(named).collect()
     }
 
     /// Brings the area within bounds and both sides to whole merged blocks, near the same shape.
@@ -130,45 +162,42 @@ impl<'a> Preprocessor<'a> {
         Ok(imageops::resize(&image, width, height, bicubic))
     }
 
-    /// Cuts an image into patches, in the order of `Patches::with_merge_size`.
-    fn patchify(&self, image: RgbImage) -> Result<(Tensor, Grid)> {
+    /// Cuts frames of one size into patches, block by block, which is the order of the tower's ids.
+    fn patchify(&self, frames: &[RgbImage]) -> Result<(Tensor, Grid)> {
         let (patch, merge) = (self.vision.patch_size, self.vision.merge_size);
-        let grid = Grid::from_pixels(image.height() as usize, image.width() as usize, patch)?;
-        let (rows, columns) = (grid.rows(), grid.columns());
-        let shape = [rows / merge, merge, patch, columns / merge, merge, patch, 3];
-        let pixels = Tensor::from_vec(image.into_vec(), &shape, &Device::Cpu)?;
+        let depth = self.vision.temporal_patch_size;
+        let (width, height) = frames[0].dimensions();
+        let (rows, columns) = (height as usize / patch, width as usize / patch);
+        let grid = Grid::video(frames.len().div_ceil(depth), rows, columns);
+        // The last frame fills up its patch, so a still image is in every frame of one.
+        let frame = |index: usize| &frames[index.min(frames.len() - 1)].as_raw()[..];
+        // Candle takes at most eight dimensions, so the grid's frames lie one below another.
+        let order = (0..depth).flat_map(|first| (first..grid.frames() * depth).step_by(depth));
+        let bytes = order.map(frame).collect::<Vec<_>>().concat();
+        let (down, across) = (grid.frames() * rows / merge, columns / merge);
+        let shape = &[depth, down, merge, patch, across, merge, patch, 3];
+        let pixels = Tensor::from_vec(bytes, shape, &Device::Cpu)?;
         let patches = (pixels.to_dtype(DType::F32)? / 255.)?
             .broadcast_sub(&Tensor::new(&self.mean, &Device::Cpu)?)?
             .broadcast_div(&Tensor::new(&self.std, &Device::Cpu)?)?
-            // To: block row, block column, row and column in the block, channel, y, x.
-            .permute([0, 3, 1, 4, 6, 2, 5])?
-            .reshape((rows * columns, 3, 1, patch * patch))?
-            // A still image fills every frame of a patch.
-            .repeat((1, 1, self.vision.temporal_patch_size, 1))?;
-        Ok((patches.flatten_from(1)?, grid))
+            // To: block row, block column, row and column in the block, channel, frame, y, x.
+            .permute([1, 4, 2, 5, 7, 0, 3, 6])?;
+        Ok((patches.reshape(((), 3 * depth * patch * patch))?, grid))
     }
 }
 
-/// Reads a PNG or JPEG file as upright RGB, with white behind its transparent parts.
-fn decode(path: &Path) -> Result<RgbImage> {
-    let mut decoder = ImageReader::open(path)?
-        .with_guessed_format()?
-        .into_decoder()?;
-    let (width, height) = decoder.dimensions();
-    ensure!(
-        u64::from(width) * u64::from(height) <= 2 * MAX_PIXELS as u64,
-        "it must have at most {} pixels, got {width} x {height}",
-        2 * MAX_PIXELS
-    );
-    let orientation = decoder.orientation()?;
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
-
-    let image = image.into_rgba8();
-    let over_white = |&image::Rgba([red, green, blue, alpha]): &image::Rgba<u8>| {
-        let opacity = f32::from(alpha) / 255.;
-        [red, green, blue].map(|value| 255 - (f32::from(255 - value) * opacity).round() as u8)
-    };
-    let rgb = image.pixels().flat_map(over_white).collect();
-    RgbImage::from_vec(image.width(), image.height(), rgb).context("its pixels do not fill it")
+/// The processor's settings, from the newest place that transformers has for them to the oldest.
+fn find_settings(checkpoint: &Checkpoint, medium: Medium) -> Result<Settings> {
+    const OF_VIDEO: &str = "video_preprocessor_config.json";
+    const OF_BOTH: &str = "preprocessor_config.json";
+    let processor = checkpoint.optional_settings("processor_config.json")?;
+    if let Some(nested) = processor.section(&format!("{}_processor", medium.name()))? {
+        return Ok(nested);
+    }
+    if medium == Medium::Video
+        && let Some(text) = checkpoint.find_text(OF_VIDEO)?
+    {
+        return Settings::parse(OF_VIDEO, &text);
+    }
+    Settings::parse(OF_BOTH, &checkpoint.text(OF_BOTH)?)
 }

@@ -3,13 +3,13 @@
 use anyhow::ensure;
 use candle_core::{IndexOp, Result, Tensor};
 use candle_nn::{LayerNorm, Linear, VarBuilder, layer_norm, linear};
-use candle_rope::positions::{Grid, Patches};
+use candle_rope::positions::{Grid, Numbering};
 use candle_rope::{RotaryEmbedding, Rotation};
 
 use crate::common::attention::{Mask, attend};
 use crate::common::progress::Progress;
 use crate::common::settings::Settings;
-use crate::preprocess::Images;
+use crate::media::Pixels;
 
 const LAYER_NORM_EPS: f64 = 1e-6;
 /// Published models have 2. Each is a copy of the image in memory.
@@ -109,18 +109,19 @@ fn quick_gelu(x: &Tensor) -> Result<Tensor> {
 
 pub struct VisionTower {
     rope: RotaryEmbedding,
+    numbering: Numbering,
     patch_embed: Linear,
     blocks: Vec<Block>,
     merger_norm: LayerNorm,
     merger_fc1: Linear,
     merger_fc2: Linear,
-    merge_size: usize,
 }
 
 impl VisionTower {
     pub fn load(
         config: &VisionConfig,
         rope: RotaryEmbedding,
+        numbering: Numbering,
         weights: &VarBuilder,
     ) -> Result<Self> {
         // transformers has used both names.
@@ -133,6 +134,7 @@ impl VisionTower {
         let merged_dim = dim * config.merge_size.pow(2);
         Ok(Self {
             rope,
+            numbering,
             patch_embed: Linear::new(kernel.flatten_from(1)?, None),
             blocks: (0..config.depth)
                 .map(|i| Block::load(config, vb.pp("blocks").pp(i)))
@@ -140,37 +142,34 @@ impl VisionTower {
             merger_norm: layer_norm(dim, LAYER_NORM_EPS, vb.pp("merger.ln_q"))?,
             merger_fc1: linear(merged_dim, merged_dim, vb.pp("merger.mlp.0"))?,
             merger_fc2: linear(merged_dim, config.output_dim, vb.pp("merger.mlp.2"))?,
-            merge_size: config.merge_size,
         })
     }
 
     /// One embedding for each placeholder token, as `[tokens, hidden]`.
-    pub fn forward(&self, images: &Images) -> Result<Tensor> {
+    pub fn forward(&self, pixels: &Pixels) -> Result<Tensor> {
         let kernel = self.patch_embed.weight();
         let frame_len = |grid: &Grid| grid.rows() * grid.columns();
-        let patches = images
+        let patches = pixels
             .grids
             .iter()
             .map(|grid| grid.frames() * frame_len(grid))
             .sum();
-        let (expected, found) = ([patches, kernel.dim(1)?], images.pixel_values.dims());
+        let (expected, found) = ([patches, kernel.dim(1)?], pixels.values.dims());
         if found != expected {
-            candle_core::bail!("pixel_values must be {expected:?} for these grids, got {found:?}")
+            let name = pixels.medium.tensor_name();
+            candle_core::bail!("{name} must be {expected:?} for these grids, got {found:?}")
         }
-        let pixel_values = images.pixel_values.to_dtype(kernel.dtype())?;
+        let pixel_values = pixels.values.to_dtype(kernel.dtype())?;
         let embedded = pixel_values
             .to_device(kernel.device())?
             .apply(&self.patch_embed)?;
 
-        let progress = Progress::new("images", patches * self.blocks.len());
+        let progress = Progress::new("vision", patches * self.blocks.len());
         let mut outputs = Vec::new();
         let mut start = 0;
-        for grid in &images.grids {
+        for grid in &pixels.grids {
             let (frame, len) = (Grid::image(grid.rows(), grid.columns()), frame_len(grid));
-            let ids = Patches::new([frame])
-                .with_merge_size(self.merge_size)
-                .ids()?;
-            let rotation = self.rope.at(&ids)?;
+            let rotation = self.rope.at(self.numbering.patches([frame])?.ids())?;
             // Attention never leaves a frame, so each runs alone and needs no mask.
             for _ in 0..grid.frames() {
                 let mut x = embedded.narrow(0, start, len)?.unsqueeze(0)?;

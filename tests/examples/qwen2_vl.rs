@@ -99,6 +99,65 @@ fn answers_from_image_files_and_a_prompt() -> Result<()> {
     model.check_chat(TWO_IMAGES)
 }
 
+/// The frames are numbered from 6 to 12, so the order of their names is not theirs.
+fn with_video() -> Result<Model> {
+    let model = Model::of_case("qwen2_vl", &fixture("qwen2_vl_video"))?;
+    std::fs::create_dir(model.path("video"))?;
+    model.write("video/.DS_Store", "")?;
+    for name in (6..=12).map(|number| format!("frame_{number}.png")) {
+        std::fs::rename(model.path(&name), model.path("video").join(name))?;
+    }
+    Ok(model)
+}
+
+#[test]
+fn a_video_gives_the_pixels_the_logits_and_the_answer_of_transformers() -> Result<()> {
+    let (model, flags) = (
+        with_video()?,
+        ["--image", "image_0.png", "--video", "video"],
+    );
+    model.check_replay(&[])?;
+    model.check_replay(&flags[2..])?;
+    let found = &model.replay(&flags)?["pixel_values_videos"];
+    let expected = &read_tensors(model.path("input.safetensors"))?["pixel_values_videos"];
+    assert!(distance(found, expected)? <= 1e-6);
+    model.check_chat(&flags)
+}
+
+#[test]
+fn refuses_bad_videos() -> Result<()> {
+    let (model, flags) = (with_video()?, ["--video", "video"]);
+    model.assert_refuses(&["--video", "image_0.png"], &["--video", "image_0.png"]);
+    std::fs::create_dir(model.path("empty"))?;
+    model.assert_refuses(&["--video", "empty"], &["--video", "empty folder"]);
+    model.write("video/notes.txt", "text")?;
+    model.assert_refuses(&flags, &["notes.txt"]);
+    model.remove("video/notes.txt")?;
+    image::RgbImage::new(16, 9).save(model.path("video/frame_13.png"))?;
+    model.assert_refuses(&flags, &["frame_13.png", "(16, 8), got (16, 9)"]);
+    model.set(
+        "video_preprocessor_config.json",
+        &json!({ "do_sample_frames": true }),
+    )?;
+    model.assert_refuses(&flags, &["do_sample_frames"]);
+    Ok(())
+}
+
+#[test]
+fn a_jpeg_may_have_bytes_after_its_end_but_may_not_stop_early() -> Result<()> {
+    let model = Model::tiny("qwen2_vl")?;
+    let jpeg = std::fs::read(model.path("sideways.jpg"))?;
+    model.write("long.jpg", [&jpeg[..], b"a motion photo's video"].concat())?;
+    model.prompt_len("", &["--image", "long.jpg"])?;
+
+    // A comment that holds the markers which a thumbnail would have.
+    let comment = [0xFF, 0xFE, 0, 6, 0xFF, 0xDA, 0xFF, 0xD9];
+    let cut = &jpeg[2..jpeg.len() - 60];
+    model.write("cut.jpg", [&jpeg[..2], &comment, cut].concat())?;
+    model.assert_refuses(&["--image", "cut.jpg"], &["cut.jpg", "truncated"]);
+    Ok(())
+}
+
 #[test]
 fn a_placeholder_in_the_prompt_is_text() -> Result<()> {
     let model = Model::tiny("qwen2_vl")?;
