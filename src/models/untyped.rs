@@ -56,13 +56,13 @@ pub static ARCHITECTURES: &[(&str, &str)] = &[("LongcatFlashNgram", "longcat_fla
 
 #[rustfmt::skip]
 pub static FORMATS: &[Family] = &[
-    own_code("deepseek_inference").interleaved().latent(64).theta(1e4).length(16384).other_keys(OTHER_DEEPSEEK_KEYS)
+    own_code("deepseek_inference").interleaved().latent(64).theta(1e4).layers(27).length(16384).other_keys(OTHER_DEEPSEEK_KEYS)
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
             ("max_position_embeddings", "max_seq_len"), ("original_max_position_embeddings", "original_seq_len"),
             ("factor", "rope_factor"), ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow"), ("mscale_all_dim", "mscale")])
         .cases(&[(Exceeds([("max_seq_len", 16384), ("original_seq_len", 4096)]), Scale(r#"{"rope_type": "yarn",
             "factor": 40, "original_max_position_embeddings": 4096, "attention_factor": 1, "mscale_all_dim": 1}"#))]),
-    own_code("gpt_oss_original").head(Fixed(64)).theta(1.5e5).other_keys(OTHER_GPT_OSS_KEYS)
+    own_code("gpt_oss_original").head(Fixed(64)).theta(1.5e5).layers(36).other_keys(OTHER_GPT_OSS_KEYS)
         .keys(&[("factor", "rope_scaling_factor"), ("original_max_position_embeddings", "initial_context_length"),
             ("beta_fast", "rope_ntk_beta"), ("beta_slow", "rope_ntk_alpha")])
         .cases(&[(Always, Scale(GPT_OSS))]),
@@ -75,7 +75,7 @@ pub static FORMATS: &[Family] = &[
             (On("use_scaled_rope"), Scale(r#"{"rope_type": "llama3", "factor": 16, "low_freq_factor": 1,
                 "high_freq_factor": 1, "original_max_position_embeddings": 8192}"#)),
         ]),
-    own_code("meta_params").interleaved().theta(1e4).other_keys(OTHER_PARAMS_KEYS)
+    own_code("meta_params").interleaved().theta(1e4).layers(32).other_keys(OTHER_PARAMS_KEYS)
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
             ("max_position_embeddings", "max_seq_len"), ("rope_theta", "rope_theta"), ("rope_theta", "rope_base")])
         .cases(&[

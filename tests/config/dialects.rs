@@ -274,7 +274,12 @@ fn a_port_is_reminded_of_what_is_left_to_do() {
 }
 
 #[test]
-fn the_original_qwen3_asr_has_its_default_layers() {
+fn a_makers_file_has_the_default_layers_of_its_code() {
+    assert_eq!(
+        read(&json!({"dim": 64, "n_heads": 2})).layer_count(),
+        Some(32)
+    );
+    assert_eq!(read(&json!({"rope_ntk_alpha": 1})).layer_count(), Some(36));
     let tower = json!({"text_config": {"rope_theta": 1e6}});
     let config = read(&json!({"model_type": "qwen3_asr", "thinker_config": tower}));
     assert_eq!(config.layer_count(), Some(28));
