@@ -30,7 +30,8 @@ impl BeforeAttention for Rotation {
         norms: Option<&[HeadNorm; 2]>,
         cache: &mut KvCache,
     ) -> Result<Tensor> {
-        let (kv_heads, head_dim) = (cache.keys.dim(1)?, cache.head_dim()?);
+        let (k_heads, v_heads) = (cache.keys.dim(1)?, cache.values.dim(1)?);
+        let head_dim = cache.head_dim()?;
         let (tokens, heads) = (q.dim(1)?, q.dim(2)? / head_dim);
         let start = cache.grow(tokens)?;
 
@@ -43,8 +44,8 @@ impl BeforeAttention for Rotation {
         let mut q = Operand::rotated(&q)
             .with_heads(heads)
             .to(Destination::view(&q));
-        let mut k = Operand::rotated(&k).with_heads(kv_heads).to(keys);
-        let v = Operand::copied(&v).with_heads(kv_heads).to(values);
+        let mut k = Operand::rotated(&k).with_heads(k_heads).to(keys);
+        let v = Operand::copied(&v).with_heads(v_heads).to(values);
         if let Some([q_norm, k_norm]) = norms {
             (q, k) = (q.with_norm(q_norm), k.with_norm(k_norm));
         }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::{D, DType, Result, Shape, Tensor};
 
+use super::format::Format;
 use crate::HeadLayout;
 
 /// Which channels of a head turn, and with which partner.
@@ -212,9 +213,6 @@ impl<'a> Job<'a> {
 
 /// The dtype that inputs of `dtype` are computed in, and that their table has.
 pub(crate) fn table_dtype(dtype: DType) -> DType {
-    if dtype == DType::F64 {
-        DType::F64
-    } else {
-        DType::F32
-    }
+    // The check refuses an input of any other dtype, whichever table it comes with.
+    Format::of(dtype).map_or(DType::F32, |format| format.computed_in().dtype())
 }

@@ -13,6 +13,7 @@ mod cuda_memory;
 mod error;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 mod fallback;
+mod format;
 mod job;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;

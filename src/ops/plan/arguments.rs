@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 use super::shapes::{check_positions, describe, describe_layout};
 use super::{Checked, Format, NormPlan, OPERANDS, Plan, Stored};
 use crate::ops::error::refuse;
-use crate::ops::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
+use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
 
 impl Plan {
     #[inline]
@@ -29,10 +29,7 @@ impl Plan {
             operands: Default::default(),
             batch: 0,
             tokens: 0,
-            table_format: match format {
-                Format::F64 => Format::F64,
-                Format::F32 | Format::BF16 | Format::F16 => Format::F32,
-            },
+            table_format: format.computed_in(),
             cos_offset: 0,
             sin_offset: 0,
             table_batch_stride: 0,
@@ -101,7 +98,7 @@ impl Plan {
         // Only the GPU kernels read angles of 16 bits.
         if cos.dtype() == first.src.dtype() && !cos.device().is_cpu() {
             self.0.table_format = self.format;
-        } else if cos.dtype() != table_dtype(first.src.dtype()) {
+        } else if cos.dtype() != self.table_format.dtype() {
             refuse!("rope: {} cannot take a {:?} table", first.name, cos.dtype())
         }
         let read = turn.window.rows();

@@ -8,9 +8,8 @@ mod shapes;
 
 use std::ops::Deref;
 
-use candle_core::DType;
-
 use super::Channels;
+pub(super) use super::format::{Format, Stored};
 pub(crate) use aliasing::protect_cache;
 pub(super) use pages::Pages;
 pub(crate) use shapes::{check_positions, counts};
@@ -30,53 +29,6 @@ pub(super) mod buffer {
     pub const TABLE: usize = 12;
     pub const SIN: usize = 13;
     pub const COUNT: usize = 14;
-}
-
-/// The dtypes that kernels take, so that a match on one needs no default.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Format {
-    F32,
-    BF16,
-    F16,
-    F64,
-}
-
-impl Format {
-    pub fn of(dtype: DType) -> Option<Self> {
-        match dtype {
-            DType::F32 => Some(Self::F32),
-            DType::BF16 => Some(Self::BF16),
-            DType::F16 => Some(Self::F16),
-            DType::F64 => Some(Self::F64),
-            _ => None,
-        }
-    }
-
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::F32 => DType::F32,
-            Self::BF16 => DType::BF16,
-            Self::F16 => DType::F16,
-            Self::F64 => DType::F64,
-        }
-    }
-}
-
-/// How a destination holds its values. Each is rounded once, to nearest even, from the f32 or f64
-/// that it was computed in.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Stored {
-    Float(Format),
-    /// `x / scale`, saturated to ±448, for a scale that is finite and positive. NaN stays NaN.
-    F8E4M3 {
-        scale: f32,
-    },
-}
-
-impl Default for Stored {
-    fn default() -> Self {
-        Self::Float(Format::F32)
-    }
 }
 
 /// Where a tensor's elements are, in elements. A dimension of size 1 has stride 0.

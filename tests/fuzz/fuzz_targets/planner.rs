@@ -22,6 +22,8 @@ struct Input {
 struct Plan {
     source: View,
     is_copied: bool,
+    /// Whether its heads are joined into one dimension, if they come last.
+    is_flat: bool,
     /// Where in the first buffer its weight begins.
     norm: Option<u8>,
     target: Target,
@@ -32,6 +34,8 @@ enum Target {
     New,
     InPlace,
     View(View),
+    /// A cache, and the offset in it.
+    At(View, u8),
     /// With the slots, and the run that channels are packed in.
     Pages(View, [i8; 8], Option<u8>),
 }
@@ -123,18 +127,23 @@ fn run(input: &Input) -> Result<()> {
     } else {
         HeadLayout::HeadsFirst
     };
-    let tokens = q.dim(if input.tokens_first { 1 } else { 2 })?;
+    let token_dim = if input.tokens_first { 1 } else { 2 };
+    let tokens = q.dim(token_dim)?;
     let ids = Tensor::full(input.position as i64, (2, 1, tokens), &Device::Cpu)?;
     let rotation = rope.with_layout(layout).at(&ids)?;
 
-    let (mut norms, mut targets) = (Vec::new(), Vec::new());
+    let (mut norms, mut inputs, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for (plan, source) in input.operands.iter().zip(&sources) {
         let norm = |at: u8| HeadNorm::rms(&buffers[0].narrow(0, at.into(), source.dim(3)?)?, 0.1);
         norms.push(plan.norm.map(norm).transpose()?);
+        inputs.push(match plan.is_flat && input.tokens_first {
+            true => (source.flatten_from(2)?, Some(source.dim(2)?)),
+            false => (source.clone(), None),
+        });
         targets.push(match &plan.target {
             Target::New => None,
-            Target::InPlace => Some((source.clone(), None)),
-            Target::View(view) => Some((view.of(&buffers, dims)?, None)),
+            Target::InPlace => inputs.last().map(|(source, _)| (source.clone(), None)),
+            Target::View(view) | Target::At(view, _) => Some((view.of(&buffers, dims)?, None)),
             Target::Pages(view, slots, run) => {
                 let mut cache = view.of(&buffers, dims)?;
                 if let Some(run) = run.map(|run| usize::from(run % 8) + 1) {
@@ -146,32 +155,46 @@ fn run(input: &Input) -> Result<()> {
         });
     }
     let operands = [0, 1, 2].map(|i| {
+        let (source, heads) = &inputs[i];
         let operand = match input.operands[i].is_copied {
-            true => Operand::copied(&sources[i]),
-            false => Operand::rotated(&sources[i]),
+            true => Operand::copied(source),
+            false => Operand::rotated(source),
         };
+        let operand = heads.map_or(operand, |heads| operand.with_heads(heads));
         norms[i]
             .as_ref()
             .map_or(operand, |norm| operand.with_norm(norm))
+    });
+
+    let offsets = input.operands.each_ref().map(|plan| match plan.target {
+        Target::At(_, offset) => Some(usize::from(offset % 5)),
+        _ => None,
     });
 
     let before = buffers.each_ref().map(values);
     let wanted = rotation.run(operands);
     let got = rotation.run([0, 1, 2].map(|i| match &targets[i] {
         None => operands[i],
-        Some((view, None)) => operands[i].to(Destination::view(view)),
+        Some((view, None)) => operands[i].to(match offsets[i] {
+            Some(offset) => Destination::at(view, offset),
+            None => Destination::view(view),
+        }),
         Some((cache, Some(slots))) => operands[i].to(Destination::paged(cache, slots)),
     }));
     let Ok(got) = got else {
         assert_eq!(buffers.each_ref().map(values), before);
         return Ok(());
     };
-    for ((got, wanted), target) in got.iter().zip(wanted.unwrap()).zip(&targets) {
-        let Some((_, Some(slots))) = target else {
-            assert_eq!(values(got), values(&wanted));
+    for (i, (got, wanted)) in got.iter().zip(wanted.unwrap()).enumerate() {
+        let Some((_, Some(slots))) = &targets[i] else {
+            let written = match offsets[i] {
+                Some(offset) => &got.narrow(token_dim, offset, tokens)?,
+                None => got,
+            };
+            assert_eq!(values(written), values(&wanted));
             continue;
         };
-        let by_token = wanted.transpose(1, if input.tokens_first { 1 } else { 2 })?;
+        let by_token = wanted.transpose(1, token_dim)?;
         let (stored, wanted) = (values(got), values(&by_token));
         let width = wanted.len() / slots.elem_count().max(1);
         for (token, slot) in slots.to_vec1::<i64>()?.into_iter().enumerate() {
