@@ -1,4 +1,5 @@
 //! A user's crate: a Llama attention layer with a KV cache, from a config.json and from a GGUF.
+//! It also builds position ids from a file, and calls the drop-in for candle-nn's functions.
 
 use std::io::Cursor;
 
@@ -7,6 +8,7 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::kv_cache::KvCache;
 use candle_nn::{Linear, VarBuilder, VarMap, linear_no_bias};
+use candle_rope::positions::Grid;
 use candle_rope::{Destination, HeadNorm, Operand, RopeConfig, RotaryEmbedding, Rotation};
 
 const CONFIG: &str = r#"{"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4,
@@ -57,6 +59,38 @@ fn check_gguf_and_run(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Numbers a word, an image of 2 x 2 tokens and another word, with the rule that the file names.
+fn check_ids(device: &Device) -> Result<()> {
+    let config = RopeConfig::from_json(r#"{"model_type": "qwen2_vl", "image_token_id": 9}"#)?;
+    let input_ids = Tensor::new(&[[40u32, 9, 9, 9, 9, 41]], device)?;
+    let prompt = config.numbering()?.prompt(&input_ids);
+    let positions = prompt.with_images([Grid::image(4, 4)]).positions()?;
+    let expected = [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]];
+    assert_eq!(positions.ids().squeeze(1)?.to_vec2::<i64>()?, expected);
+
+    let q = Tensor::ones((1, 6, 2, config.head_dim()?), DType::F32, device)?.transpose(1, 2)?;
+    let rotation = RotaryEmbedding::new(&config, device)?.at(positions.ids())?;
+    assert!(largest_difference(&rotation.apply_one(&q)?, &q)? > 1.);
+    Ok(())
+}
+
+fn check_drop_in(device: &Device) -> Result<()> {
+    use candle_nn::rotary_emb as theirs;
+    use candle_rope::rotary_emb as ours;
+
+    // There are as many heads as tokens, so that one tensor serves in both layouts.
+    let x = Tensor::rand(-1f32, 1., (1, 3, 3, 8), device)?.transpose(1, 2)?;
+    let angles = Tensor::rand(0f32, 6., (3, 4), device)?;
+    let (cos, sin) = (angles.cos()?, angles.sin()?);
+    let ours = [ours::rope, ours::rope_i, ours::rope_thd];
+    let theirs = [theirs::rope, theirs::rope_i, theirs::rope_thd];
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        let expected = theirs(&x.contiguous()?, &cos, &sin)?;
+        assert!(largest_difference(&ours(&x, &cos, &sin)?, &expected)? < 1e-6);
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let device = &Device::Cpu;
     let rope = RotaryEmbedding::new(&RopeConfig::from_json(CONFIG)?, device)?;
@@ -79,6 +113,8 @@ fn main() -> Result<()> {
     )?;
     assert!(largest_difference(&at_once, &misplaced)? > 1e-3);
     check_gguf_and_run(device)?;
+    check_ids(device)?;
+    check_drop_in(device)?;
     println!("the attention layer ran");
     Ok(())
 }
