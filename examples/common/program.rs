@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use candle_core::Device;
+use candle_rope::KernelPath;
 
 #[derive(clap::Args)]
 pub struct DeviceFlag {
@@ -21,7 +22,11 @@ impl DeviceFlag {
             false if cfg!(feature = "metal") => Device::new_metal(0),
             _ => Ok(Device::Cpu),
         };
-        device.context("cannot open the GPU (--cpu runs without it)")
+        let device = device.context("cannot open the GPU (--cpu runs without it)")?;
+        if let KernelPath::Portable { reason, .. } = KernelPath::of(&device)? {
+            tell(format!("warning: RoPE runs without its kernels: {reason}"));
+        }
+        Ok(device)
     }
 }
 
