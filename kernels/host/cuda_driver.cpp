@@ -6,8 +6,8 @@
 // none. It stops at a table that one thread's stream reads before another's has finished it.
 // Candle's own kernels are not here, so tests upload their inputs.
 //
-// It is an sm_90 whose driver is older than the toolkit, and so takes only machine code. With
-// STAND_IN_FUTURE_GPU set, it is a GPU that NVRTC does not know, and takes only PTX.
+// It is an sm_90, or what STAND_IN_GPU says. Its driver is older than the toolkit, and so takes only
+// machine code. An sm_990 is a GPU that NVRTC does not know, and takes only PTX.
 #include <dlfcn.h>
 #include <elf.h>
 
@@ -65,7 +65,12 @@ enum Status {
   WHILE_CAPTURING = 900
 };
 
-bool is_future_gpu() { return getenv("STAND_IN_FUTURE_GPU"); }
+int architecture() {
+  const char* stated = getenv("STAND_IN_GPU");
+  return stated ? atoi(stated) : 90;
+}
+
+bool is_future_gpu() { return architecture() == 990; }
 
 struct Kernel {
   void* entry;
@@ -174,7 +179,7 @@ Status cuGetErrorString(int status, const char** text) { return cuGetErrorName(s
 // It has every other feature.
 Status cuDeviceGetAttribute(int* value, int attribute) {
   enum { MAJOR = 75, MINOR = 76 };
-  *value = attribute == MAJOR ? (is_future_gpu() ? 99 : 9) : attribute == MINOR ? 0 : 1;
+  *value = attribute == MAJOR ? architecture() / 10 : attribute == MINOR ? architecture() % 10 : 1;
   return capture ? WHILE_CAPTURING : OK;
 }
 
