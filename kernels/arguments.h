@@ -21,7 +21,8 @@ struct Pages {
 template <class Index>
 struct Operand {
   u64 dst_scale;
-  Index first_team, teams, heads, head_step, piece_bits, lanes, turning_lanes, passing_packs;
+  Index first_team, teams, heads, head_step, piece_bits, team_heads, lane_bits;
+  Index lanes, turning_lanes, passing_packs;
   Strides<Index> src, dst;
   Index scatters, run, run_stride, conversion;
   Norm<Index> norm;

@@ -11,7 +11,8 @@
 // Interleaved pairs are shared out in the same way, so that neighbours touch adjacent memory.
 //
 // The threads of a head are a team, and all teams of a launch have one size. A head with many more
-// lanes than the others is cut into pieces, with a team for each.
+// lanes than the others is cut into pieces, with a team for each. But a normed head has one team,
+// so beside it a team may take several narrow heads.
 
 // Teams are numbered through all the operands.
 template <class Index>
@@ -283,7 +284,13 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
   typedef typename F::Real Real;
   const u32 which = operand_of(launch, team);
   ROPE_PARAMS Operand<Index>& operand = launch.operands[which];
-  const Seat<Index> seat = find_seat(operand, team, threads);
+  Seat<Index> seat = find_seat(operand, team, threads);
+  if (operand.team_heads > 1) {
+    const Index neighbour = seat.lane >> operand.lane_bits;
+    seat.head = seat.head * operand.team_heads + neighbour;
+    seat.lane -= neighbour << operand.lane_bits;
+    if (seat.head >= operand.heads) return;
+  }
   const Index from = head_start(operand.src, batch, seat.head, token);
   ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
 

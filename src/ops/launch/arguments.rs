@@ -6,7 +6,7 @@
 use candle_core::DType;
 
 use super::kernel::{has_narrow_table, turning};
-use super::teams::Teams;
+use super::teams::{Seating, Teams};
 use super::{Grid, Kernel, Limits, Variant};
 use crate::ops::plan::{self, Format, NormPlan, OPERANDS, OperandPlan, Plan, Stored};
 use crate::ops::table::IdKind;
@@ -96,6 +96,9 @@ pub(super) struct Operand<I> {
     pub heads: I,
     pub head_step: I,
     pub piece_bits: I,
+    /// If this is more than 1, a team takes that many heads, with `1 << lane_bits` threads for each.
+    pub team_heads: I,
+    pub lane_bits: I,
     /// Each lane takes two packs of a head. The first lanes turn theirs, and the rest pass them on.
     pub lanes: I,
     pub turning_lanes: I,
@@ -143,7 +146,7 @@ impl<I: Index> Launch<I> {
         let width = kernel.width();
         let Teams {
             threads,
-            pieces,
+            seatings,
             count,
         } = Teams::new(plan, width, limits.subgroup);
         if count == 0 {
@@ -160,10 +163,10 @@ impl<I: Index> Launch<I> {
             let (operand, first_team) = (&plan.operands[i], teams);
             let head_step = match operand.lanes(width) {
                 0 => 0,
-                _ => operand.heads.div_ceil(visits),
+                _ => operand.heads.div_ceil(visits * seatings[i].team_heads),
             };
-            teams += head_step * pieces[i];
-            Operand::new(operand, kernel, first_team, head_step, pieces[i])
+            teams += head_step * seatings[i].pieces;
+            Operand::new(operand, kernel, first_team, head_step, seatings[i], threads)
         });
 
         let channels = turning(plan).map(|operand| operand.channels);
@@ -199,7 +202,8 @@ impl<I: Index> Operand<I> {
         kernel: Kernel,
         first_team: usize,
         head_step: usize,
-        pieces: usize,
+        Seating { pieces, team_heads }: Seating,
+        threads: usize,
     ) -> Self {
         let width = kernel.width();
         let unit = plan.dst_unit(width);
@@ -228,6 +232,8 @@ impl<I: Index> Operand<I> {
             heads: I::of(plan.heads),
             head_step: I::of(head_step),
             piece_bits: I::of(pieces.ilog2() as usize),
+            team_heads: I::of(team_heads),
+            lane_bits: I::of((threads / team_heads).ilog2() as usize),
             lanes: I::of(plan.lanes(width)),
             turning_lanes: I::of(plan.channels.pairs / width),
             passing_packs: I::of(plan.passing_packs(width)),

@@ -6,43 +6,69 @@ use crate::ops::plan::{OPERANDS, OperandPlan, Plan};
 /// Every GPU allows a block of this many threads.
 const MAX_TEAM_THREADS: usize = 32;
 
-/// All teams of a launch have one size. So that a wide operand does not leave most threads of a
-/// narrow one idle, as latent attention's would, its heads are cut into pieces with a team for each.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// All teams of a launch have one size, though its operands may have very different widths, as those
+/// of latent attention do. Each operand has its own way to keep those threads busy.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Teams {
     pub threads: usize,
-    /// For each head of each operand: a power of two, so that a kernel needs no division.
-    pub pieces: [usize; OPERANDS],
+    pub seatings: [Seating; OPERANDS],
     /// For one token.
     pub count: usize,
 }
 
+/// At least one of these is 1. Both are powers of two, so that a kernel needs no division.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Seating {
+    /// The teams that a wide head is cut up for.
+    pub pieces: usize,
+    /// The narrow heads that one team takes side by side, where a norm needs teams to be wide.
+    pub team_heads: usize,
+}
+
 impl Teams {
     /// For a kernel that reads `width` channels at once, on a GPU where `subgroup` threads can add
-    /// up a norm. Without a norm, there is a thread for every lane.
+    /// up a norm. Every lane that is not normed has a thread of its own.
     pub fn new(plan: &Plan, width: usize, subgroup: usize) -> Self {
         let lanes = |operand: &OperandPlan| operand.lanes(width).max(1);
+        let cut = |operand: &OperandPlan, threads| Seating {
+            pieces: pieces(lanes(operand), threads),
+            team_heads: 1,
+        };
         let normed = present(plan).filter(|operand| operand.norm.is_some());
-        if let Some(lanes) = normed.map(lanes).max() {
-            return Self::of(plan, width, lanes.next_power_of_two().min(subgroup));
+        if let Some(widest) = normed.map(lanes).max() {
+            let threads = widest.next_power_of_two().min(subgroup);
+            return Self::seated(plan, width, threads, |operand| match operand.norm {
+                Some(_) => Seating {
+                    pieces: 1,
+                    team_heads: 1,
+                },
+                None => Seating {
+                    team_heads: (threads / lanes(operand).next_power_of_two()).max(1),
+                    ..cut(operand, threads)
+                },
+            });
         }
-        let suits = |lanes: usize| lanes.div_ceil(pieces(lanes, MAX_TEAM_THREADS));
-        let choices = present(plan).map(|operand| Self::of(plan, width, suits(lanes(operand))));
-        let fewest =
-            choices.min_by_key(|teams| (teams.count.saturating_mul(teams.threads), teams.count));
-        fewest.unwrap_or_else(|| Self::of(plan, width, 1))
+        let of_size = |threads| Self::seated(plan, width, threads, |operand| cut(operand, threads));
+        let sizes = present(plan).map(lanes);
+        let sizes = sizes.map(|lanes| lanes.div_ceil(pieces(lanes, MAX_TEAM_THREADS)));
+        let cost = |teams: &Self| (teams.count.saturating_mul(teams.threads), teams.count);
+        (sizes.map(of_size).min_by_key(cost)).unwrap_or_else(|| of_size(1))
     }
 
-    fn of(plan: &Plan, width: usize, threads: usize) -> Self {
-        let pieces = plan.operands.each_ref().map(|operand| match operand.norm {
-            Some(_) => 1,
-            None => pieces(operand.lanes(width), threads),
+    fn seated(
+        plan: &Plan,
+        width: usize,
+        threads: usize,
+        seat: impl Fn(&OperandPlan) -> Seating,
+    ) -> Self {
+        let seatings = plan.operands.each_ref().map(seat);
+        let written = std::iter::zip(&plan.operands, seatings).filter(|(x, _)| x.lanes(width) > 0);
+        let teams = written.map(|(operand, seating)| {
+            (operand.heads.div_ceil(seating.team_heads)).saturating_mul(seating.pieces)
         });
-        let written = std::iter::zip(&plan.operands, pieces).filter(|(x, _)| x.lanes(width) > 0);
-        let teams = written.map(|(operand, pieces)| operand.heads.saturating_mul(pieces));
         Self {
             threads,
-            pieces,
+            seatings,
             count: teams.fold(0, usize::saturating_add),
         }
     }

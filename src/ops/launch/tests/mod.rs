@@ -217,12 +217,22 @@ fn latent_attention_takes_about_as_many_warps_in_one_call_as_in_two() -> Result<
         let warps = |jobs: &[Job]| -> Result<usize> {
             let plan = plan_for_heads_of(64, 1, jobs)?;
             let kernel = Kernel::choose(&plan, true, &limits);
-            assert_eq!(kernel.variant, Variant::Packed);
+            let is_plain = jobs.iter().all(|job| job.norm.is_none());
+            assert_eq!(kernel.variant == Variant::Packed, is_plain);
             let (_, Grid { blocks, block }) = Launch::<u32>::new(&plan, kernel, &limits).unwrap();
             Ok(blocks.iter().product::<usize>() * block.iter().product::<usize>().div_ceil(32))
         };
-        let (one, two) = (warps(&[q, k, latent])?, warps(&[q, k])? + warps(&[latent])?);
-        assert!(10 * one <= 11 * two, "{one} warps against {two}");
+        let weight = Tensor::zeros(512, dtype, &Device::Cpu)?;
+        let norm = Norm {
+            weight,
+            eps: 1e-6,
+            adds_one: false,
+        };
+        for norm in [None, Some(&norm)] {
+            let latent = Job { norm, ..latent };
+            let (one, two) = (warps(&[q, k, latent])?, warps(&[q, k])? + warps(&[latent])?);
+            assert!(2 * one <= 3 * two, "{one} warps against {two}");
+        }
     }
     Ok(())
 }

@@ -50,8 +50,8 @@ fn assert_same_layouts<I>() {
     assert_same_layout!(Pages as Pages<I>: kind offset batch_stride token_stride capacity
         block_size);
     assert_same_layout!(Operand as Operand<I>: dst_scale first_team teams heads head_step
-        piece_bits lanes turning_lanes passing_packs src dst scatters run run_stride conversion norm
-        pages);
+        piece_bits team_heads lane_bits lanes turning_lanes passing_packs src dst scatters run
+        run_stride conversion norm pages);
     assert_same_layout!(Launch as Launch<I>: cos_scale sin_scale batch teams tokens start span
         table_is_narrow cos_offset sin_offset table_batch_stride table_token_stride operands);
     assert_same_layout!(TableLaunch as TableLaunch: batch tokens pairs first_pair pair_count start
