@@ -13,21 +13,20 @@ use super::norm::WidenWeights;
 use super::scatter::{Spacing, transfer};
 use super::slots::Slots;
 use super::threads::for_ranges;
-use super::tile::{Extent, Heads, MAX_HEADS, Tile};
+use super::tile::{Extent, Heads, MAX_HEADS, MAX_TOKENS, Tile};
 use super::vector::{Element, Float};
 use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides, buffer};
 use crate::ops::storage::Buffers;
 
-const MAX_BAND_TOKENS: usize = 8;
-/// Elements of scratch memory that fit on the stack: a band of the widest heads in use.
+/// Elements of scratch memory that fit on the stack: eight of the widest heads in use.
 const STACK_WEIGHTS: usize = 512;
-const STACK_TILE: usize = MAX_BAND_TOKENS * STACK_WEIGHTS;
+const STACK_TILE: usize = 8 * STACK_WEIGHTS;
 
 /// Few enough that a tile stays in the first-level cache from its norm to its last channel.
 const fn band_tokens<T>() -> usize {
     match size_of::<T>() {
-        2 => MAX_BAND_TOKENS,
-        _ => MAX_BAND_TOKENS / 2,
+        2 => MAX_TOKENS,
+        _ => MAX_TOKENS / 2,
     }
 }
 
@@ -213,7 +212,7 @@ impl Walk<'_> {
         let head_dim = self.operand.channels.head_dim;
         let tokens = band_tokens::<T>().min(self.plan.tokens);
         Extent {
-            heads: (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / MAX_BAND_TOKENS),
+            heads: (STACK_TILE / (tokens * head_dim)).clamp(1, MAX_HEADS / MAX_TOKENS),
             tokens,
             head_dim,
         }
@@ -227,7 +226,7 @@ impl Walk<'_> {
     fn heads_per_tile(&self) -> usize {
         // Heads that lie far apart tend to share a set of the cache, which has room for eight.
         match [self.operand.src, self.operand.dst].map(|strides| self.is_head_major(strides)) {
-            [false, false] => MAX_HEADS / MAX_BAND_TOKENS,
+            [false, false] => MAX_HEADS / MAX_TOKENS,
             [true, true] => 4,
             _ => 8,
         }

@@ -6,8 +6,12 @@ use super::vector::Element;
 use crate::ops::Channels;
 use crate::ops::plan::Strides;
 
+/// WebAssembly cannot ask for memory ahead of its use. There each token is finished before the next,
+/// in longer bands of tokens, so that the CPU's own prefetcher can follow.
+pub(super) const IN_MEMORY_ORDER: bool = cfg!(target_family = "wasm");
+pub(super) const MAX_TOKENS: usize = if IN_MEMORY_ORDER { 64 } else { 8 };
 /// The most heads that a tile has, over all of its tokens.
-pub(super) const MAX_HEADS: usize = 256;
+pub(super) const MAX_HEADS: usize = 32 * MAX_TOKENS;
 
 /// Channel 0 of a tile's first head, and the strides from there.
 #[derive(Clone, Copy)]

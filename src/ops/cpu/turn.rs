@@ -1,13 +1,14 @@
 //! Norms and turns a tile, with each token's angles held in registers.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::level::Level;
 use super::memory::{CACHE_LINE, prefetch};
 use super::norm::{factor, sum_of_squares};
 use super::rest::{CopyRest, norm_rest};
 use super::step::Step;
-use super::tile::{MAX_HEADS, Tile};
+use super::tile::{IN_MEMORY_ORDER, MAX_HEADS, Tile};
 use super::vector::{Element, Float, Kernel, Scalar, Vector};
 use crate::ops::Channels;
 
@@ -44,8 +45,9 @@ impl<T: Element> Tile<T> {
 /// need the CPU to support the vector.
 struct Variant<'a, T: Element, const INTERLEAVED: bool, const NORM: bool>(&'a Tile<T>);
 
-/// The pairs `next..end` that are left of the block that begins at pair `first`.
+/// The pairs `next..end` that are left of the block that begins at pair `first`, in some tokens.
 struct Block {
+    tokens: Range<usize>,
     first: usize,
     next: usize,
     end: usize,
@@ -63,7 +65,13 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
             if NORM {
                 self.find_factors::<T::Lanes<V>>(factors);
             }
-            self.turn::<T::Lanes<V>>(factors);
+            if IN_MEMORY_ORDER {
+                for token in 0..self.0.tokens {
+                    self.turn::<T::Lanes<V>>(token..token + 1, factors);
+                }
+            } else {
+                self.turn::<T::Lanes<V>>(0..self.0.tokens, factors);
+            }
             if NORM {
                 norm_rest::<T, T::Lanes<V>>(self.0, factors);
             }
@@ -93,13 +101,18 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
     }
 
     #[inline(always)]
-    unsafe fn turn<V: Vector<Float = T::Float>>(&self, factors: *const T::Float) {
+    unsafe fn turn<V: Vector<Float = T::Float>>(
+        &self,
+        tokens: Range<usize>,
+        factors: *const T::Float,
+    ) {
         let Channels {
             pairs, block_pairs, ..
         } = self.0.channels;
         let mut first = 0;
         while first < pairs {
             let block = &mut Block {
+                tokens: tokens.clone(),
                 first,
                 next: first,
                 end: first + if INTERLEAVED { pairs } else { block_pairs },
@@ -118,7 +131,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
         }
     }
 
-    /// Advances through `block` by `STEPS` steps of `N` vectors, each time through the whole tile.
+    /// Advances through `block` by `STEPS` steps of `N` vectors, each time through all of its heads.
     #[inline(always)]
     unsafe fn turn_while_full<V: Vector<Float = T::Float>, const N: usize, const STEPS: usize>(
         &self,
@@ -147,7 +160,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
                         *weights = Step::<T, V, N, INTERLEAVED>::weights(first, partner);
                     }
                 }
-                for token in 0..tile.tokens {
+                for token in block.tokens.clone() {
                     let mut src = tile.src.at(token, 0).add(channel);
                     let mut dst = tile.dst.at(token, 0).add(channel);
                     let row = token * tile.row_stride + block.next;
