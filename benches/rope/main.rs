@@ -11,8 +11,9 @@ mod workload;
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::Device;
+use candle_rope::KernelPath;
 use clap::Parser;
 
 use caches::Conversion;
@@ -59,8 +60,19 @@ fn main() -> Result<()> {
     for row in rows {
         let label = row.label();
         if args.filters.iter().all(|filter| label.contains(filter)) {
-            println!("{label} {}", row.measure(&device)?.cells());
+            let times = row.measure(&device)?;
+            require_kernels(&device)?;
+            println!("{label} {}", times.cells());
         }
+    }
+    Ok(())
+}
+
+/// The portable path's times must not pass for those of the kernels.
+fn require_kernels(device: &Device) -> Result<()> {
+    if let KernelPath::Portable { reason, .. } = KernelPath::of(device)? {
+        let is_asked = std::env::var_os("CANDLE_ROPE_GPU").is_some_and(|path| path == "portable");
+        ensure!(is_asked, "the kernels are not in use, because {reason}");
     }
     Ok(())
 }
