@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use candle_core::Result;
 
-use super::vector::{Kernel, Scalar, Vector};
+use super::vector::{Kernel, Vector};
 use crate::ops::error::refuse;
 
 /// Names a lower level than the best, to measure or to rule out an instruction set.
@@ -16,6 +16,8 @@ pub(in crate::ops) struct Level(InstructionSet);
 
 #[derive(Clone, Copy, Debug)]
 enum InstructionSet {
+    /// A module built with simd128 never runs this, and is smaller without it.
+    #[cfg(any(test, not(target_feature = "simd128")))]
     Scalar,
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -48,6 +50,7 @@ impl Level {
         // WebAssembly cannot ask: a module has these instructions if it was built with them.
         #[cfg(target_feature = "simd128")]
         levels.push(("simd128", Self(InstructionSet::Simd128)));
+        #[cfg(any(test, not(target_feature = "simd128")))]
         levels.push(("scalar", Self(InstructionSet::Scalar)));
         levels
     }
@@ -83,7 +86,8 @@ impl Level {
         // SAFETY: only `available` makes a `Level`, after finding the features that it needs.
         unsafe {
             match self.0 {
-                InstructionSet::Scalar => run_apart::<Scalar<f32>>(kernel),
+                #[cfg(any(test, not(target_feature = "simd128")))]
+                InstructionSet::Scalar => run_apart::<super::vector::Scalar<f32>>(kernel),
                 #[cfg(target_arch = "x86_64")]
                 InstructionSet::Avx2 => super::x86::run_avx2(kernel),
                 #[cfg(target_arch = "x86_64")]
