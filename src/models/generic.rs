@@ -1,7 +1,8 @@
 //! The rows that stand for no model in particular, and what shows that a file is not a Llama.
 
 use super::row::{Family, family};
-use super::when::When::{self, All, Any, Has, IsNot, Lacks};
+use super::when::When::{self, All, Any, Has, Holds, IsNot, Lacks};
+use crate::convention::{FULL, SLIDING};
 
 /// A file with no type and no known format, with the older spellings that are unambiguous.
 #[rustfmt::skip]
@@ -36,9 +37,14 @@ pub static ROTATES_OTHERWISE: &[(When, &str)] = &[
         Has("kv_lora_rank"), Has("attention_chunk_size"), Has("moe_k")]),
         "is a key of models whose pairs are interleaved"),
     (Any(&[Has("cross_attention_layers"), Has("full_attn_idxs"), Has("attn_layer_indices"), Has("block_types"),
-        Has("hybrid_override_pattern"), Has("attn_layer_period"), Has("full_attention_interval"), Has("mamba_d_state")]),
+        Has("hybrid_override_pattern"), Has("attn_layer_period"), Has("full_attention_interval"), Has("mamba_d_state"),
+        Has("attn_type_list")]),
         "is a key of models that rotate only some layers, or none"),
-    (All(&[Any(&[Has("patch_size"), Has("num_channels"), Has("in_channels")]), Lacks("vocab_size"), Lacks("rope_parameters")]),
+    (All(&[Holds("layer_types", SLIDING), Holds("layer_types", FULL), Has("sliding_window"),
+        Lacks("rope_parameters.full_attention")]),
+        "mixes two kinds of layer, which some models rotate alike and others do not"),
+    (All(&[Any(&[Has("patch_size"), Has("num_channels"), Has("in_channels")]), Lacks("vocab_size"),
+        Lacks("rope_parameters.axial_layout"), Lacks("rope_parameters.axes_dims")]),
         "is a key of models of images or sound"),
 ];
 
@@ -51,9 +57,9 @@ pub static MAY_NOT_ROTATE: &[(When, &str)] = &[
 ];
 
 /// The words of keys that show the same. They are those of BERT, GPT-2, OPT, T5, CLIP and their kin.
-pub const WORDS_OF_OTHER_MODELS: &str = "pdrop prob probs layerdrop layernorm epsilon ctx positions pos relative \
+pub const WORDS_OF_OTHER_MODELS: &str = "pdrop prob probs layerdrop layernorm epsilon ctx position positions pos relative \
     encoder decoder activation embedding embed projection proj image patch channels mel conv mamba ssm state pooler \
-    classifier parallel";
+    classifier parallel qkv";
 /// Keys that show the same, though their words are also in Llama's keys.
 pub const KEYS_OF_OTHER_MODELS: &str =
     "type_vocab_size layer_norm_eps do_layer_norm_before ffn_dim";

@@ -14,6 +14,8 @@ pub enum When {
     Is(&'static str, &'static str),
     /// The key holds something else.
     IsNot(&'static str, &'static str),
+    /// The key is a list with this string in it.
+    Holds(&'static str, &'static str),
     /// The first key holds more than the second, given a default for each.
     Exceeds([(&'static str, usize); 2]),
     /// One of the `architectures`, here or in an enclosing config, contains this in any case.

@@ -131,6 +131,16 @@ fn whatever_says_otherwise_is_refused_and_named() {
             "architectures",
         ),
         (json!({"rope_ntk_alpha": 1, "patch_size": 16}), "patch_size"),
+        (
+            sized(json!({"patch_size": 16, "rope_parameters": {"rope_type": "axial"}})),
+            "patch_size",
+        ),
+        (
+            sized(
+                json!({"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "rope_theta": 1e4}),
+            ),
+            "layer_types",
+        ),
         (json!({"n_embd": 768, "n_head": 12}), "n_embd = 768"),
         (
             json!({"n_embd": 4096, "n_head": 16, "rotary_dim": 64}),

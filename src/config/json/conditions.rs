@@ -43,6 +43,9 @@ impl When {
             }
             Self::Is(key, value) => section.at(key).filter(|field| reads(field, value)),
             Self::IsNot(key, value) => section.at(key).filter(|field| !reads(field, value)),
+            Self::Holds(key, item) => section.at(key).filter(|field| {
+                (field.value.as_array()).is_some_and(|items| items.iter().any(|own| own == item))
+            }),
             Self::Exceeds(sides) => {
                 let [larger, smaller] = sides.map(|(key, default)| {
                     section.at(key).map_or(Ok(default), |field| field.count())
