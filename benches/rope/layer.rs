@@ -25,6 +25,8 @@ const BLOCK_SIZE: usize = 16;
 enum Cache {
     /// `[1, heads, tokens, head_dim]`.
     Buffer,
+    /// The same, given whole with an offset, and with projections that are not split into heads.
+    WholeBuffer,
     /// `[blocks, block_size, heads, head_dim]`.
     Pages,
     /// vLLM's packed keys and transposed values.
@@ -42,6 +44,7 @@ impl Row for Layer {
     fn label(&self) -> String {
         let call = match self.cache {
             Cache::Buffer => "before attention",
+            Cache::WholeBuffer => "before attention, no views",
             Cache::Pages => "before attention, pages",
             Cache::PackedPages => "before attention, packed pages",
         };
@@ -50,8 +53,8 @@ impl Row for Layer {
 
     fn measure(&self, device: &Device) -> Result<Times> {
         let peer = match self.cache {
-            Cache::Buffer => ("candle-nn", self.candle_nn(device)?),
-            _ => {
+            Cache::Buffer | Cache::WholeBuffer => ("candle-nn", self.candle_nn(device)?),
+            Cache::Pages | Cache::PackedPages => {
                 let cache = Cache::Buffer;
                 ("into a buffer", Self { cache, ..*self }.ours(device)?)
             }
@@ -63,7 +66,12 @@ impl Row for Layer {
 impl Layer {
     pub fn all() -> Vec<Self> {
         let mut layers = Vec::new();
-        for cache in [Cache::Buffer, Cache::Pages, Cache::PackedPages] {
+        for cache in [
+            Cache::Buffer,
+            Cache::WholeBuffer,
+            Cache::Pages,
+            Cache::PackedPages,
+        ] {
             for dtype in [DType::F32, DType::BF16] {
                 layers.extend([1, 512].map(|tokens| Self {
                     cache,
@@ -80,10 +88,29 @@ impl Layer {
         let config = RopeConfig::new(HEAD_DIM, RopeParameters::default())?;
         let rotation = RotaryEmbedding::new(&config, device)?.at(OFFSET..OFFSET + tokens)?;
         let norm = HeadNorm::rms(&self.weight(device)?, EPS)?;
-        if self.cache != Cache::Buffer {
+        if matches!(self.cache, Cache::Pages | Cache::PackedPages) {
             return self.ours_paged(rotation.with_layout(HeadLayout::TokensFirst), norm, device);
         }
         let (keys, values) = (self.buffer(device)?, self.buffer(device)?);
+        if self.cache == Cache::WholeBuffer {
+            return cycling(
+                self.bytes(),
+                device,
+                || self.projections(device),
+                move |[q, k, v]| {
+                    rotation.run([
+                        Operand::rotated(q).with_heads(Q_HEADS).with_norm(&norm),
+                        Operand::rotated(k)
+                            .with_heads(KV_HEADS)
+                            .with_norm(&norm)
+                            .to(Destination::at(&keys, OFFSET)),
+                        Operand::copied(v)
+                            .with_heads(KV_HEADS)
+                            .to(Destination::at(&values, OFFSET)),
+                    ])
+                },
+            );
+        }
         self.on_projections(device, move |[q, k, v]| {
             let (q, k, v) = (q.transpose(1, 2)?, k.transpose(1, 2)?, v.transpose(1, 2)?);
             rotation.run([
@@ -147,15 +174,19 @@ impl Layer {
         device: &Device,
         step: impl Fn([Tensor; 3]) -> Result<Output> + 'static,
     ) -> Result<Call> {
-        let Self { dtype, tokens, .. } = *self;
-        let project = |heads: usize| {
-            Tensor::rand(-1f32, 1.0, (1, tokens, heads * HEAD_DIM), device)?.to_dtype(dtype)
-        };
-        let make = || Ok([project(Q_HEADS)?, project(KV_HEADS)?, project(KV_HEADS)?]);
+        let (tokens, make) = (self.tokens, || self.projections(device));
         cycling(self.bytes(), device, make, move |[q, k, v]| {
             let split = |x: &Tensor, heads| x.reshape((1, tokens, heads, HEAD_DIM));
             step([split(q, Q_HEADS)?, split(k, KV_HEADS)?, split(v, KV_HEADS)?])
         })
+    }
+
+    fn projections(&self, device: &Device) -> Result<[Tensor; 3]> {
+        let Self { dtype, tokens, .. } = *self;
+        let project = |heads: usize| {
+            Tensor::rand(-1f32, 1.0, (1, tokens, heads * HEAD_DIM), device)?.to_dtype(dtype)
+        };
+        Ok([project(Q_HEADS)?, project(KV_HEADS)?, project(KV_HEADS)?])
     }
 
     fn bytes(&self) -> usize {
