@@ -14,13 +14,16 @@ use candle_core::{CpuStorage, DType, Storage, Tensor};
 use parking_lot::RwLock;
 
 use super::level::Level;
-use super::memory::prefetch;
+use super::memory::{CACHE_LINE, prefetch};
 use super::tile::{Heads, MAX_HEADS, Tile};
 use crate::HeadLayout;
 use crate::ops::lock::lock_of;
 use crate::ops::output::into_tensor;
 use crate::ops::plan::OPERANDS;
 use crate::ops::{Channels, Job, Table, Turn, Window};
+
+/// How much of each head of a destination is asked for ahead: all of a small one.
+const PREFETCHED_BYTES: usize = 256;
 
 /// Does all of `jobs` and leaves their new tensors in `new`, or does nothing and returns `None`.
 pub(in crate::ops) fn rotate_token(
@@ -50,13 +53,15 @@ pub(in crate::ops) fn rotate_token(
     let pairs = turn.channels.pairs;
     let (cos, sin) = Rows::of_angles(table, first, pairs)?;
     let (cos_guard, sin_guard) = (cos.lock.try_read()?, sin.lock.try_read()?);
-    let call = Call {
+    let mut call = Call {
         level,
         turn,
+        operands: &operands,
         cos: cos.in_storage(&cos_guard)?,
         sin: sin.in_storage(&sin_guard)?,
+        targets: [std::ptr::null(); OPERANDS],
     };
-    call.lock_and_run(&operands, new)
+    call.lock_and_run(0, new)
 }
 
 #[inline(always)]
@@ -230,17 +235,40 @@ impl<'a> Operand<'a> {
 struct Call<'a> {
     level: Level,
     turn: &'a Turn,
+    operands: &'a [Option<Operand<'a>>; OPERANDS],
     cos: &'a [f32],
     sin: &'a [f32],
+    /// The first row of each destination that has been locked.
+    targets: [*const f32; OPERANDS],
 }
 
 impl Call<'_> {
-    /// Locks the first operand, and runs it after the rest, so nothing is written until all are held.
-    fn lock_and_run(&self, operands: &[Option<Operand>], new: &mut [Option<Tensor>]) -> Option<()> {
-        let [Some(operand), later @ ..] = operands else {
+    /// A cache's next rows are far from the CPU, each head's in a page of its own. Stores would wait
+    /// for those pages one after another.
+    #[inline(always)]
+    fn prefetch_targets(&self) {
+        for line in (0..PREFETCHED_BYTES).step_by(CACHE_LINE) {
+            for (operand, first) in std::iter::zip(self.operands, self.targets) {
+                let Some(Operand { dst: Some(dst), .. }) = operand else {
+                    continue;
+                };
+                for head in 0..dst.count {
+                    prefetch(
+                        first
+                            .wrapping_add(head * dst.stride)
+                            .wrapping_byte_add(line),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Locks an operand, and runs it after the later ones, so nothing is written until all are held.
+    fn lock_and_run(&mut self, index: usize, new: &mut [Option<Tensor>]) -> Option<()> {
+        let Some(Some(operand)) = self.operands.get(index) else {
+            self.prefetch_targets();
             return Some(());
         };
-        let (new, later_new) = new.split_first_mut()?;
         let Operand { job, src, .. } = operand;
         let (reading, mut writing, reading_weights);
         let mut values = Vec::<f32>::new();
@@ -261,6 +289,7 @@ impl Call<'_> {
             if let Some(dst) = &operand.dst {
                 writing = dst.lock.try_write()?;
                 to = heads(dst.in_storage_mut(&mut writing)?.as_mut_ptr(), dst.stride);
+                self.targets[index] = to.first;
             } else {
                 values = Vec::with_capacity(src.count * src.len);
                 to = heads(values.as_mut_ptr(), src.len);
@@ -271,7 +300,7 @@ impl Call<'_> {
             reading_weights = rows.lock.try_read()?;
             weights = rows.in_storage(&reading_weights)?.as_ptr();
         }
-        self.lock_and_run(later, later_new)?;
+        self.lock_and_run(index + 1, new)?;
 
         let tile = Tile::<f32> {
             heads: src.count,
@@ -304,7 +333,7 @@ impl Call<'_> {
             // SAFETY: that is the capacity asked for, and the tile has written all of it.
             unsafe { values.set_len(src.count * src.len) };
             let shape = job.new_shape([1, 1, src.len], self.turn.layout);
-            *new = Some(into_tensor((Storage::Cpu(CpuStorage::F32(values)), shape)));
+            new[index] = Some(into_tensor((Storage::Cpu(CpuStorage::F32(values)), shape)));
         }
         Some(())
     }
