@@ -7,6 +7,9 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 /// The most tokens in one call. Three axes of ids then take 1.5 GiB.
 pub(super) const MAX_TOKENS: usize = 1 << 26;
 
+/// The entries that are copied out of a tensor at a time, so that the copy stays in the cache.
+const PIECE: usize = 4096;
+
 /// The product of `sizes`, or `None` if it is above [`MAX_TOKENS`].
 pub(super) fn token_count(sizes: &[usize]) -> Option<usize> {
     sizes
@@ -48,20 +51,24 @@ impl Matrix {
             bail!("{name} must hold whole numbers from 0 to {max}, got {got} at [{row}, {column}]")
         };
         let flat = tensor.to_device(&Device::Cpu)?.flatten_all()?;
-        let values = if flat.dtype().is_int() {
-            let numbers = flat.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-            if let Some(bad) = numbers.iter().position(|&x| x as u64 > u64::from(max)) {
-                return refuse(bad, &numbers[bad]);
+        let mut values = Vec::with_capacity(rows * columns);
+        for start in (0..rows * columns).step_by(PIECE) {
+            let piece = flat.narrow(0, start, PIECE.min(rows * columns - start))?;
+            if piece.dtype().is_int() {
+                let numbers = piece.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+                if let Some(bad) = numbers.iter().position(|&x| x as u64 > u64::from(max)) {
+                    return refuse(start + bad, &numbers[bad]);
+                }
+                values.extend(numbers.iter().map(|&x| x as u32));
+            } else {
+                let numbers = numbers(&piece)?;
+                let is_bad = |&x: &f64| f64::from((x as u32).min(max)) != x;
+                if let Some(bad) = numbers.iter().position(is_bad) {
+                    return refuse(start + bad, &numbers[bad]);
+                }
+                values.extend(numbers.iter().map(|&x| x as u32));
             }
-            numbers.iter().map(|&x| x as u32).collect()
-        } else {
-            let numbers = numbers(&flat)?;
-            let is_bad = |&x: &f64| f64::from((x as u32).min(max)) != x;
-            if let Some(bad) = numbers.iter().position(is_bad) {
-                return refuse(bad, &numbers[bad]);
-            }
-            numbers.iter().map(|&x| x as u32).collect()
-        };
+        }
         Ok(Self {
             rows,
             columns,
