@@ -27,7 +27,12 @@ def main(model_type: str, path: str) -> None:
         return model.get_rope_index(**inputs, mm_token_type_ids=types)[0]
 
     assert torch.equal(number(), ours), "the ids differ"
-    print(1e3 * statistics.median(timeit.repeat(number, number=1, repeat=21)))
+    # Its many small ops can run far slower on several threads, so the better of the two counts.
+    medians = []
+    for threads in (torch.get_num_threads(), 1):
+        torch.set_num_threads(threads)
+        medians.append(statistics.median(timeit.repeat(number, number=1, repeat=21)))
+    print(1e3 * min(medians))
 
 
 if __name__ == "__main__":

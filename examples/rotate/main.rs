@@ -78,7 +78,9 @@ fn run(args: &Args) -> Result<()> {
     let wants_only_ids = input.is_ok() && !["position_ids", "q", "k"].into_iter().any(has);
     let build_ids = |numbering: candle_core::Result<Numbering>, input: &Tensors| {
         let built = (numbering.map_err(Into::into)).and_then(|rule| ids::build(&rule, input));
-        built.with_context(|| format!("{path} has no tensor named position_ids"))
+        built.with_context(|| {
+            format!("{path} has no tensor named position_ids, and none can be built")
+        })
     };
 
     let mut config = match (file.read(&reader), &file) {

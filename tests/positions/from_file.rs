@@ -1,21 +1,21 @@
-//! Where the values of a `Numbering` come from, and what it refuses.
+//! Where the values of a `Numbering` come from, and the files that give none.
 
 use std::io::Cursor;
 
-use candle_core::{DType, Device, Result, Tensor};
-use candle_rope::positions::{Grid, NextId, Numbering, from_attention_mask};
-use candle_rope::{ConfigReader, Origin, RopeConfig, RopeParameters, RotaryEmbedding, Tower};
+use candle_core::Result;
+use candle_rope::positions::{Grid, Numbering};
+use candle_rope::{ConfigReader, Origin, RopeConfig, RopeParameters, Tower};
 use serde_json::{Value, json};
 
 use crate::{axes, refused, row};
 
-fn numbering(config: Value) -> Result<Numbering> {
+pub fn numbering(config: Value) -> Result<Numbering> {
     RopeConfig::from_value(&config)
         .expect("the rotation needs no key of the ids")
         .numbering()
 }
 
-fn tower(config: Value) -> Result<Numbering> {
+pub fn tower(config: Value) -> Result<Numbering> {
     let reader = ConfigReader::new().tower(Tower::Vision);
     reader.read_value(&config).unwrap().numbering()
 }
@@ -224,205 +224,5 @@ fn a_config_from_code_numbers_text() -> Result<()> {
     assert_eq!(axes(prompt.positions()?.ids()), [[0, 1]]);
     let with_image = prompt.with_images([Grid::image(1, 2)]);
     refused(with_image.positions(), &["text model", "1 grids"]);
-    Ok(())
-}
-
-#[test]
-fn lengths_that_do_not_add_up() -> Result<()> {
-    let numbering = numbering(json!({"model_type": "qwen2_vl", "image_token_id": 2}))?;
-    let prompt = || {
-        numbering
-            .prompt(&row(&[1, 2, 2, 1]))
-            .with_images([Grid::image(2, 4)])
-    };
-    let packed = |bounds: &[f32]| {
-        let bounds = Tensor::new(bounds, &Device::Cpu)?;
-        prompt().with_cu_seqlens(&bounds).positions()
-    };
-    refused(packed(&[]), &["cu_seqlens", "got [0]"]);
-    refused(packed(&[1., 4.]), &["cu_seqlens", "got 1"]);
-    refused(packed(&[0., 3.]), &["cu_seqlens", "4 tokens", "got 3"]);
-    refused(packed(&[0., 5.]), &["cu_seqlens", "4 tokens", "got 5"]);
-    refused(packed(&[0., 9., 4.]), &["cu_seqlens", "got 4 after 9"]);
-    refused(packed(&[0., 0.5, 4.]), &["cu_seqlens", "got 0.5"]);
-    refused(packed(&[0., f32::NAN, 4.]), &["cu_seqlens", "got NaN"]);
-    refused(packed(&[0., 2., 4.]), &["[0, 1] has 1 tokens", "makes 2"]);
-
-    let two_rows = numbering.prompt(&row(&[1; 4]).reshape((2, 2))?);
-    let two_rows = two_rows.with_cu_seqlens(&Tensor::new(&[0u32, 4], &Device::Cpu)?);
-    refused(two_rows.positions(), &["cu_seqlens", "got [2, 2]"]);
-
-    let from = |ids: &[f64]| {
-        let ids: Vec<_> = ids.iter().copied().map(NextId::new).collect();
-        prompt().with_first_ids(ids).positions()
-    };
-    refused(from(&[1., 2.]), &["first_ids", "1 samples", "got 2"]);
-    for id in [-1., 0.5, f64::NAN, 1e18] {
-        refused(from(&[id]), &["first_ids", &format!("got {id}")]);
-        refused(
-            numbering.decode_ids(&[NextId::new(id)], 0..1),
-            &["next_ids"],
-        );
-    }
-    Ok(())
-}
-
-#[test]
-fn videos_that_break_their_rule() -> Result<()> {
-    let (word, video, audio, audio_start) = (1, 151656, 151646, 151647);
-    let omni = numbering(json!({"model_type": "qwen2_5_omni"}))?;
-    let prompt = |tokens: &[u32]| {
-        omni.prompt(&row(tokens))
-            .with_videos([Grid::video(1, 2, 2)])
-    };
-    let timed = |tokens: &[u32]| prompt(tokens).with_seconds_per_frame([1.]).positions();
-    refused(
-        prompt(&[video]).positions(),
-        &["video_second_per_grid", "1 videos"],
-    );
-    refused(
-        timed(&[word, video, audio]),
-        &["[0, 1]", "audio_start_token_id"],
-    );
-    refused(
-        timed(&[audio_start, video, audio, word, word]),
-        &["two markers"],
-    );
-    refused(
-        timed(&[word, audio_start, video, audio, word]),
-        &["two markers"],
-    );
-
-    let ernie = numbering(json!({"model_type": "ernie4_5_vl_moe"}))?;
-    let odd = ernie
-        .prompt(&row(&[103367]))
-        .with_videos([Grid::video(3, 2, 2)]);
-    refused(odd.positions(), &["temporal_merge_size 2", "[3, 2, 2]"]);
-
-    let fractional = ConfigReader::new().read_numbering(r#"{"model_type": "qwen3_omni_moe"}"#)?;
-    let late = fractional.prompt(&row(&[word; 2]));
-    let late = late.with_first_ids([NextId::new(16_777_215.)]);
-    refused(late.positions(), &["2^24", "got 16777217"]);
-    Ok(())
-}
-
-#[test]
-fn input_that_a_tower_does_not_take() -> Result<()> {
-    let of = |name| tower(json!({"model_type": name}));
-    let (wide, tall) = (Grid::image(2, 4), Grid::image(4, 2));
-    refused(
-        of("dinov3_vit")?.patches([wide, tall]),
-        &["one size", "[1, 4, 2]"],
-    );
-    refused(
-        of("llama4")?.patches([wide]),
-        &["[1, 32, 32]", "got [1, 2, 4]"],
-    );
-    refused(
-        of("inkling2")?.patches([Grid::video(2, 1, 1)]),
-        &["1 frame"],
-    );
-    refused(
-        of("pixtral")?.grids(&row(&[15, 64])),
-        &["16 x 16", "[15, 64]"],
-    );
-    refused(of("qwen2_vl")?.grids(&row(&[56, 56])), &["image_grid_thw"]);
-    let xy = Tensor::new(&[[[0i64, -2]]], &Device::Cpu)?;
-    refused(of("gemma4_vision")?.patches_at(&xy), &["got -2"]);
-    refused(
-        of("gemma4_vision")?.patches_at(&row(&[0, 0])),
-        &["got [1, 2]"],
-    );
-    refused(of("pixtral")?.patches_at(&xy), &["pixtral", "takes grids"]);
-    refused(
-        of("pixtral")?.prompt(&row(&[1])).positions(),
-        &["Numbering::patches"],
-    );
-    Ok(())
-}
-
-#[test]
-fn hidden_states_move_as_their_ids_do() -> Result<()> {
-    let grids = [Grid::image(10, 12)];
-    let merged = tower(json!({"model_type": "qwen2_vl"}))?.patches(grids)?;
-    let windowed = tower(json!({"model_type": "qwen2_5_vl"}))?.patches(grids)?;
-    assert!(merged.windows().is_none());
-    let windows = windowed.windows().unwrap();
-    assert_eq!(windows.boundaries(), [0, 64, 96, 112, 120]);
-
-    let states = merged.ids().squeeze(1)?.t()?;
-    let arranged = windows.arrange(&states)?;
-    assert_eq!(arranged.t()?.to_vec2::<i64>()?, axes(windowed.ids()));
-    let of_blocks = |x: &Tensor| x.reshape(((), 8));
-    let restored = windows.restore(&of_blocks(&arranged)?)?;
-    assert_eq!(
-        restored.to_vec2::<i64>()?,
-        of_blocks(&states)?.to_vec2::<i64>()?
-    );
-    refused(
-        windows.arrange(merged.ids()),
-        &["120 patches", "[2, 1, 120]"],
-    );
-    Ok(())
-}
-
-#[test]
-fn latents_say_where_their_parts_are_and_refuse_what_the_model_lacks() -> Result<()> {
-    let of = |class| numbering(json!({"_class_name": class}));
-    let image = Grid::image(2, 3);
-    let parts = |class| {
-        of(class)?
-            .latents(&[image], 4)
-            .map(|p| (p.text(), p.patches()))
-    };
-    assert_eq!(parts("FluxTransformer2DModel")?, (0..4, 4..10));
-    assert_eq!(parts("ZImageTransformer2DModel")?, (32..64, 0..32));
-    assert_eq!(parts("WanTransformer3DModel")?, (0..0, 0..6));
-
-    let flux = of("FluxTransformer2DModel")?;
-    refused(flux.latents(&[], 4), &["no grids"]);
-    refused(flux.latents(&[image; 3], 4), &["one reference", "got 3"]);
-    refused(flux.latents(&[Grid::video(2, 1, 1)], 4), &["1 frame"]);
-    refused(flux.latents(&[image], usize::MAX), &["at most 67108864"]);
-    refused(
-        of("WanTransformer3DModel")?.latents(&[image; 2], 0),
-        &["no reference"],
-    );
-    Ok(())
-}
-
-#[test]
-fn every_tensor_may_be_fp8() -> Result<()> {
-    let fp8 = |x: Tensor| x.to_dtype(DType::F32)?.to_dtype(DType::F8E4M3);
-    let mask = fp8(row(&[0, 1, 1]))?;
-    assert_eq!(from_attention_mask(&mask)?.to_vec2::<i64>()?, [[0, 0, 1]]);
-    let positions = numbering(json!({"model_type": "qwen2_vl", "image_token_id": 2}))?
-        .prompt(&fp8(row(&[1, 2, 2]))?)
-        .with_attention_mask(&mask)
-        .with_images(Grid::from_thw(&fp8(row(&[1, 2, 4]))?)?)
-        .with_cu_seqlens(&fp8(row(&[0, 3]).squeeze(0)?)?)
-        .positions()?;
-    assert_eq!(axes(positions.ids()), [[0, 0, 0], [0, 0, 0], [0, 0, 1]]);
-
-    let gemma = tower(json!({"model_type": "gemma4_vision"}))?;
-    assert_eq!(gemma.grids(&fp8(row(&[16, 32]))?)?, [Grid::image(1, 2)]);
-    let patches = gemma.patches_at(&fp8(row(&[3, 1]).unsqueeze(0)?)?)?;
-    assert_eq!(axes(patches.ids()), [[1], [3]]);
-    Ok(())
-}
-
-#[test]
-fn ids_without_a_batch_dimension_are_told_so() -> Result<()> {
-    let json = r#"{"model_type": "qwen2_vl"}"#;
-    for (tower, axes) in [(Tower::Text, 3), (Tower::Vision, 2)] {
-        let config = ConfigReader::new().tower(tower).read(json)?;
-        let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
-        let q = Tensor::zeros((1, 1, 5, config.head_dim()?), DType::F32, &Device::Cpu)?;
-        let ids = Tensor::zeros((axes, 5), DType::I64, &Device::Cpu)?;
-        refused(
-            rope.at(&ids).and_then(|at| at.apply_one(&q)),
-            &["batch dimension"],
-        );
-    }
     Ok(())
 }

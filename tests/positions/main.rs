@@ -7,6 +7,7 @@ mod cases;
 mod edges;
 mod errors;
 mod from_file;
+mod inputs;
 mod programs;
 mod properties;
 mod serving;
