@@ -89,7 +89,8 @@ fn the_limits_are_those_of_the_code() {
         ("Kinds of layer", limits::MAX_CLASSES),
         ("Keys in", limits::MAX_PARAMETERS),
         ("Keys repeated", limits::MAX_CONFLICTS),
-        ("Rope and size keys", limits::MAX_UNREAD),
+        ("Rope and size keys in objects", limits::MAX_UNREAD),
+        ("Rope and size keys, in all", limits::MAX_ROPE_KEYS),
     ] {
         let row = rows
             .iter()

@@ -15,3 +15,5 @@ pub const MAX_PARAMETERS: usize = 1000;
 pub const MAX_CONFLICTS: usize = 1000;
 /// Rope and size keys inside objects that the model does not read, each of which gets a note.
 pub const MAX_UNREAD: usize = 10_000;
+/// Rope and size keys in all.
+pub const MAX_ROPE_KEYS: usize = 20_000;

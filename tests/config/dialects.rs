@@ -287,6 +287,13 @@ fn a_makers_file_has_the_default_layers_of_its_code() {
 
 #[test]
 fn a_file_of_too_many_values_is_refused() {
+    let keys = (0..=20_000)
+        .map(|i| (format!("rope_{i}"), json!(1)))
+        .collect();
+    assert_refused(
+        RopeConfig::from_value(&model("llama", Value::Object(keys))),
+        &["20000 rope and size keys"],
+    );
     for (item, count, limit) in [
         ("0,", 1_000_000, "1000000 values"),
         ("{},", 250_000, "250000 lists"),

@@ -1,6 +1,6 @@
 //! Lists the keys that look as if they bear on the rotation, and what each would claim of it.
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 use serde_json::{Value, json};
 
 use super::parameter_object::unread_parameters;
@@ -11,6 +11,7 @@ use super::vocabulary::{Purpose, Topic, nested_keys};
 use crate::Pairing;
 use crate::config::field::Field;
 use crate::config::keys::*;
+use crate::config::limits::MAX_ROPE_KEYS;
 use crate::config::stated::{LayerClass, Rank, Unread, WHAT_TO_FIND_OUT};
 use crate::convention::{Axes, Tower};
 
@@ -29,18 +30,18 @@ pub fn collect<'a>(
         all: Vec::new(),
     };
     let tower = &config.section;
-    list.add_tower(tower);
+    list.add_tower(tower)?;
     let layers = tower.child("per_layer_config");
     if let Some(layers) = &layers {
         for layer in layers.object.keys().filter_map(|key| layers.child(key)) {
-            list.add_tower(&layer);
+            list.add_tower(&layer)?;
         }
     }
     let kind = config.family.tower();
     let sections = located.enclosing.iter().chain([tower]).chain(&layers);
     let read: Vec<_> = sections.map(|section| section.object).collect();
     for (topic, field) in nested_keys(tower, Purpose::Audit(kind), &read)? {
-        list.add(topic, field, NOT_READ);
+        list.add(topic, field, NOT_READ)?;
     }
     // The keys around a vision tower are the text tower's.
     for outer in located.enclosing.iter().filter(|_| kind == Tower::Text) {
@@ -52,11 +53,11 @@ pub fn collect<'a>(
             let is_own = (topic.is_size() && (tower.has(key) || tower.has(HEAD_DIM)))
                 || (topic.is_about_layers() && tower.has(key));
             if !is_own && tower.object.get(key) != Some(&field.value) {
-                list.add(topic, field, OUTSIDE);
+                list.add(topic, field, OUTSIDE)?;
             }
         }
         for (topic, field) in nested_keys(outer, Purpose::Audit(kind), &read)? {
-            list.add(topic, field, OUTSIDE);
+            list.add(topic, field, OUTSIDE)?;
         }
     }
     Ok(list.all)
@@ -70,7 +71,7 @@ struct List<'a, 'c> {
 }
 
 impl<'a> List<'a, '_> {
-    fn add_tower(&mut self, tower: &Section<'a>) {
+    fn add_tower(&mut self, tower: &Section<'a>) -> Result<()> {
         let family = &self.config.family;
         for (key, field) in tower.fields() {
             let Some(topic) = Topic::of(key).filter(|_| !family.switches_ids_by(key)) else {
@@ -78,30 +79,44 @@ impl<'a> List<'a, '_> {
             };
             match tower.child(key) {
                 Some(inner) if matches!(key, "rope_parameters" | "rope_scaling") => {
-                    self.all.extend(unread_parameters(&inner))
+                    unread_parameters(&inner)
+                        .into_iter()
+                        .try_for_each(|unread| self.push(unread))?
                 }
                 Some(inner) if family.reads_inside(key) => {
                     for (_, field) in inner.fields() {
-                        self.add(Topic::Rope, field, NOT_READ);
+                        self.add(Topic::Rope, field, NOT_READ)?;
                     }
                 }
                 // These say nothing new where another key gives the size of a head.
                 _ if matches!(key, "head_dim" | "hidden_size" | "num_attention_heads") => {}
                 _ if topic.is_size() && family.has_own_key(key) => {}
-                _ => self.add(topic, field, NOT_READ),
+                _ => self.add(topic, field, NOT_READ)?,
             }
         }
+        Ok(())
     }
 
-    fn add(&mut self, topic: Topic, field: Field<'a>, reason: &'static str) {
+    fn add(&mut self, topic: Topic, field: Field<'a>, reason: &'static str) -> Result<()> {
         if self.is_harmless(topic, &field) {
-            return;
+            return Ok(());
         }
-        self.all.push(Unread {
+        self.push(Unread {
             claim: claim(topic, &field.value),
             refusal: self.refusal(topic, &field),
             ..Unread::new(field, reason)
-        });
+        })
+    }
+
+    fn push(&mut self, unread: Unread<'a>) -> Result<()> {
+        if self.all.len() == MAX_ROPE_KEYS {
+            let path = &unread.field.path;
+            bail!(
+                "a config may have at most {MAX_ROPE_KEYS} rope and size keys, got more at {path}"
+            )
+        }
+        self.all.push(unread);
+        Ok(())
     }
 
     /// Why a note is not enough, if the value would be left unread.
