@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use candle_core::backend::{BackendDevice, BackendStorage};
-use candle_core::{DType, Device, Layout, Result, Shape, Storage, Tensor, bail};
+use candle_core::{DType, Device, Layout, Result, Storage, Tensor, bail};
 
 use super::output::into_tensor;
 use super::plan::{OperandPlan, Pages, Plan, buffer};
@@ -38,14 +38,11 @@ pub(super) fn rotate(plan: &Plan, buffers: &mut Buffers) -> Result<()> {
     }
     for (i, result, slots) in results {
         let operand = &plan.operands[i];
-        let dst = writable(buffers, buffer::DST[i], result.elem_count())?;
+        let (at, dst) = (operand.dst, held(buffers, buffer::DST[i])?);
+        let strides = [at.batch, at.head, at.token, at.channel];
         match operand.pages.zip(slots) {
             Some((pages, slots)) => fill_pages(operand, &pages, &slots, &result, dst)?,
-            None => {
-                let at = operand.dst;
-                let strides = [at.batch, at.head, at.token, at.channel];
-                scatter(&result, dst, at.offset, &strides)?
-            }
+            None => write(&result, dst, at.offset, &strides)?,
         }
     }
     Ok(())
@@ -71,9 +68,9 @@ pub(super) fn table(plan: &TablePlan, angles: &Angles, buffers: &mut Buffers) ->
         }
     }
     let radians = Tensor::new(radians, &Device::Cpu)?;
-    let dst = writable(buffers, table::buffer::TABLE, 2 * radians.elem_count())?;
+    let dst = held(buffers, table::buffer::TABLE)?;
     let table = Tensor::cat(&[radians.cos()?, radians.sin()?], 0)?.to_dtype(dst.dtype())?;
-    scatter(&table.to_device(&dst.device())?, dst, 0, &[1])
+    write(&table.to_device(&dst.device())?, dst, 0, &[1])
 }
 
 /// Candle has no cast to fp8 on a GPU, and its casts from f64 to 16 bits round twice.
@@ -136,7 +133,7 @@ fn fill_pages(
     pages: &Pages,
     slots: &[Vec<i64>],
     result: &Tensor,
-    dst: &mut Storage,
+    dst: &mut Held,
 ) -> Result<()> {
     let (at, size) = (operand.dst, pages.block_size);
     let strides = [at.head, pages.run_stride, at.channel];
@@ -147,7 +144,7 @@ fn fill_pages(
                 let heads = result.get(batch)?.get_on_dim(1, token)?;
                 let runs = heads.reshape((operand.heads, (), pages.run))?;
                 let offset = at.offset + slot / size * at.batch + slot % size * at.token;
-                scatter(&runs, dst, offset, &strides)?;
+                write(&runs, dst, offset, &strides)?;
             }
         }
     }
@@ -159,10 +156,10 @@ fn gather(storage: &Storage, offset: usize, dims: Dims) -> Result<Tensor> {
     check_reach(dims)?;
     let (sizes, strides): (Vec<_>, Vec<_>) = dims.iter().copied().unzip();
     let layout = Layout::new(sizes.into(), strides, offset);
-    let mut copy = zeros(storage, layout.shape())?;
-    on_one_device!(storage, &mut copy, |from, to| from
-        .copy_strided_src(to, 0, &layout))?;
-    Ok(into_tensor((copy, layout.shape().clone())))
+    Ok(into_tensor((
+        copy(storage, &layout)?,
+        layout.shape().clone(),
+    )))
 }
 
 /// The same, on the host. This waits for the device.
@@ -175,13 +172,39 @@ fn read_back(storage: &Storage, offset: usize, dims: Dims) -> Result<Tensor> {
     gather(&Storage::Cpu(on_host?), offset, dims)
 }
 
-/// Writes `values` into a view. Candle's one write into a view copies evenly spaced rows of
-/// adjacent elements, so this finds the longest rows and the most of them, and repeats that.
-fn scatter(values: &Tensor, dst: &mut Storage, offset: usize, strides: &[usize]) -> Result<()> {
+fn copy(storage: &Storage, layout: &Layout) -> Result<Storage> {
+    let (shape, dtype) = (layout.shape(), storage.dtype());
+    let mut copy = match storage {
+        Storage::Cpu(like) => Storage::Cpu(like.device().zeros_impl(shape, dtype)?),
+        Storage::Cuda(like) => Storage::Cuda(like.device().zeros_impl(shape, dtype)?),
+        Storage::Metal(like) => Storage::Metal(like.device().zeros_impl(shape, dtype)?),
+    };
+    on_one_device!(storage, &mut copy, |from, to| from
+        .copy_strided_src(to, 0, layout))?;
+    Ok(copy)
+}
+
+/// Writes `values` into a view of an existing storage, or makes them the whole of a new one.
+fn write(values: &Tensor, dst: &mut Held, offset: usize, strides: &[usize]) -> Result<()> {
     let mut order = Vec::from_iter(0..strides.len());
     order.sort_by_key(|&dim| Reverse(strides[dim]));
+    let strides = Vec::from_iter(order.iter().map(|&dim| strides[dim]));
+    let values = values.permute(order)?;
+    match dst {
+        Held::New(dst) => {
+            let (src, layout) = values.storage_and_layout();
+            copy(&src, layout).map(|copy| **dst = copy)
+        }
+        Held::Write(dst) => scatter(&values.contiguous()?, dst, offset, &strides),
+        Held::Read(_) => bail!("rope: a destination is not held for writing"),
+    }
+}
+
+/// Candle's one write into a view copies evenly spaced rows of adjacent elements. This finds the
+/// longest rows and the most of them in a view whose strides descend, and repeats that copy.
+fn scatter(values: &Tensor, dst: &mut Storage, offset: usize, strides: &[usize]) -> Result<()> {
     let mut dims: Vec<(usize, usize)> = Vec::new();
-    for (size, stride) in order.iter().map(|&dim| (values.dims()[dim], strides[dim])) {
+    for (&size, &stride) in std::iter::zip(values.dims(), strides) {
         match dims.last_mut() {
             _ if size == 1 => {}
             Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
@@ -197,7 +220,6 @@ fn scatter(values: &Tensor, dst: &mut Storage, offset: usize, strides: &[usize])
         starts = starts.into_iter().flat_map(along).collect();
     }
 
-    let values = values.permute(order)?.contiguous()?;
     let (src, layout) = values.storage_and_layout();
     for (i, start) in starts.into_iter().enumerate() {
         let first = layout.start_offset() + i * rows * width;
@@ -217,23 +239,9 @@ fn check_reach(dims: Dims) -> Result<()> {
     Ok(())
 }
 
-/// Candle's copies take no memory that is unwritten, so a new tensor first gets its `len` zeros.
-fn writable<'a>(buffers: &'a mut Buffers, buffer: usize, len: usize) -> Result<&'a mut Storage> {
+fn held<'a, 'b>(buffers: &'a mut Buffers<'b>, buffer: usize) -> Result<&'a mut Held<'b>> {
     match &mut buffers.held[buffers.owner[buffer]] {
-        Some(Held::Write(storage)) => Ok(storage),
-        Some(Held::New(storage)) => {
-            **storage = zeros(storage, &len.into())?;
-            Ok(storage)
-        }
-        Some(Held::Read(_)) | None => bail!("rope: buffer {buffer} is not held for writing"),
+        Some(held) => Ok(held),
+        None => bail!("rope: buffer {buffer} is not in use"),
     }
-}
-
-fn zeros(like: &Storage, shape: &Shape) -> Result<Storage> {
-    let dtype = like.dtype();
-    Ok(match like {
-        Storage::Cpu(like) => Storage::Cpu(like.device().zeros_impl(shape, dtype)?),
-        Storage::Cuda(like) => Storage::Cuda(like.device().zeros_impl(shape, dtype)?),
-        Storage::Metal(like) => Storage::Metal(like.device().zeros_impl(shape, dtype)?),
-    })
 }

@@ -30,7 +30,7 @@ pub(in crate::ops) fn compile(architecture: i32, group: &str) -> Result<Built<Ve
     let is_known = target == architecture;
     let kind = if is_known { "sm" } else { "compute" };
     let options = [
-        // The default before CUDA 12 is C++14 without `constexpr` in device code.
+        // Before CUDA 12, NVRTC's default is a dialect too old for the source.
         "--std=c++17".to_string(),
         format!("--gpu-architecture={kind}_{target}"),
         format!("-DROPE_WANTED={group}"),
