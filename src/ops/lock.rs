@@ -12,6 +12,14 @@ use candle_core::{
 };
 use parking_lot::RwLock;
 
+/// For a tensor that is about to be written. This way is quicker, and it can wait only behind
+/// another writer, as the caller will anyway.
+#[inline]
+pub(super) fn lock_to_write(tensor: &Tensor) -> &RwLock<Storage> {
+    StorageRef::rwlock(&tensor.storage_and_layout().0)
+}
+
+/// For a tensor that is only read.
 #[inline]
 pub(super) fn lock_of(tensor: &Tensor) -> &RwLock<Storage> {
     let probe = Probe(Cell::new(None));
@@ -23,7 +31,8 @@ pub(super) fn lock_of(tensor: &Tensor) -> &RwLock<Storage> {
         // SAFETY: Candle lent the op the `CpuStorage` inside this tensor's `RwLock<Storage>`, which
         // `storage_offset` leads back to. The tensor keeps that lock alive and in its place.
         Some(address) => unsafe { &*std::ptr::with_exposed_provenance(address - storage_offset()) },
-        None => StorageRef::rwlock(&tensor.storage_and_layout().0),
+        // A GPU op runs no other task while it holds a lock.
+        None => lock_to_write(tensor),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The two fused ops: [`rotate`], and [`table`](fn@table), which makes its cosines and sines.
 //!
 //! Both check their arguments into a plan, lock the storage and hand the two to one back end. Only
-//! one token on the CPU has a shorter way, in `cpu/token.rs`.
+//! one token on the CPU has a shorter way, in `cpu/token/`.
 //! Nothing here knows of configs or rope types, and nothing elsewhere touches storage.
 
 mod autograd;
@@ -150,8 +150,13 @@ fn check_and_run_with(
         if let Some(norm) = job.norm {
             buffers.read(buffer::WEIGHT[i], &norm.weight);
         }
-        if let Some(slots) = job.slots {
-            buffers.read(buffer::SLOTS[i], slots);
+        match job.slots {
+            // k and v usually share theirs, and finding a lock takes time.
+            Some(slots) if i > 0 && jobs[i - 1].slots.map(Tensor::id) == Some(slots.id()) => {
+                buffers.reread(buffer::SLOTS[i], buffer::SLOTS[i - 1])
+            }
+            Some(slots) => buffers.read(buffer::SLOTS[i], slots),
+            None => {}
         }
     }
     buffers.lock()?;

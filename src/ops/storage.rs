@@ -9,7 +9,7 @@ use parking_lot::RwLock;
 
 use super::cpu;
 use super::error::refuse;
-use super::lock::lock_of;
+use super::lock::{lock_of, lock_to_write};
 use super::output::Output;
 
 /// The most buffers that a launch has.
@@ -126,7 +126,10 @@ impl<'a> Buffers<'a> {
     }
 
     fn request(&mut self, buffer: usize, tensor: &'a Tensor, writes: bool) {
-        let lock = lock_of(tensor);
+        let lock = match writes {
+            true => lock_to_write(tensor),
+            false => lock_of(tensor),
+        };
         let len = reach(tensor);
         for (place, request) in self.requests[..self.count].iter_mut().enumerate() {
             if let Some(request) = request.as_mut().filter(|r| std::ptr::eq(r.lock, lock)) {

@@ -8,7 +8,7 @@ use crate::ops::error::refuse;
 use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
 
 impl Plan {
-    #[inline]
+    #[inline(always)]
     pub fn new<'a>(turn: &Turn, table: impl Into<Table<'a>>, jobs: &[Job]) -> Result<Self> {
         let table = table.into();
         if !(1..=OPERANDS).contains(&jobs.len()) {
@@ -24,7 +24,7 @@ impl Plan {
             )
         };
 
-        let mut plan = Checked {
+        let mut whole = Self(Checked {
             format,
             operands: Default::default(),
             batch: 0,
@@ -35,7 +35,8 @@ impl Plan {
             table_batch_stride: 0,
             table_token_stride: 0,
             scales: [turn.cos_scale, turn.sin_scale],
-        };
+        });
+        let plan = &mut whole.0;
         for operand in &mut plan.operands {
             operand.dst_format = Stored::Float(format);
         }
@@ -80,11 +81,12 @@ impl Plan {
                 job.name
             )
         }
-        let mut plan = Self(plan);
         plan.set_table(turn, table, first)?;
-        Ok(plan)
+        Ok(whole)
     }
+}
 
+impl Checked {
     /// Checks that the table has a row for each token of the `first` job.
     #[inline(always)]
     fn set_table(&mut self, turn: &Turn, table: Table, first: &Job) -> Result<()> {
@@ -97,7 +99,7 @@ impl Plan {
         };
         // Only the GPU kernels read angles of 16 bits.
         if cos.dtype() == first.src.dtype() && !cos.device().is_cpu() {
-            self.0.table_format = self.format;
+            self.table_format = self.format;
         } else if cos.dtype() != self.table_format.dtype() {
             refuse!("rope: {} cannot take a {:?} table", first.name, cos.dtype())
         }
@@ -117,11 +119,10 @@ impl Plan {
             check_positions(first, turn.layout, [table_batch, positions])?;
         }
         let first_row = |x: &Tensor| x.layout().start_offset() + read.start * pairs;
-        let plan = &mut self.0;
-        plan.cos_offset = first_row(cos);
-        plan.sin_offset = first_row(sin) + usize::from(is_joined) * table_batch * rows * pairs;
-        plan.table_batch_stride = if table_batch == 1 { 0 } else { rows * pairs };
-        plan.table_token_stride = token_stride;
+        self.cos_offset = first_row(cos);
+        self.sin_offset = first_row(sin) + usize::from(is_joined) * table_batch * rows * pairs;
+        self.table_batch_stride = if table_batch == 1 { 0 } else { rows * pairs };
+        self.table_token_stride = token_stride;
         Ok(())
     }
 }

@@ -27,7 +27,12 @@ impl Choices<'_> {
     }
 
     /// A view of `dims` that skips some of its storage, which joins `storages`.
-    fn tensor(&mut self, dims: &[usize], storages: &mut Vec<Tensor>) -> Result<Tensor> {
+    fn tensor(
+        &mut self,
+        dims: &[usize],
+        dtype: DType,
+        storages: &mut Vec<Tensor>,
+    ) -> Result<Tensor> {
         let (mut dims, dim) = (dims.to_vec(), self.below(dims.len()));
         dims[dim] += usize::from(self.rarely());
         let (mut whole, skipped) = (dims.clone(), self.below(3));
@@ -35,9 +40,7 @@ impl Choices<'_> {
         let seed = storages.len() * 1000;
         let values = (0..whole.iter().product()).map(|i: usize| ((i + seed) as f32).sin());
         let mut storage = Tensor::from_vec(values.collect(), whole, &Device::Cpu)?;
-        if self.rarely() {
-            storage = storage.to_dtype(DType::F16)?;
-        }
+        storage = storage.to_dtype(if self.rarely() { DType::F16 } else { dtype })?;
         if self.rarely() {
             storage = Var::from_tensor(&storage)?.into_inner();
         }
@@ -73,6 +76,7 @@ struct Call {
 impl Call {
     fn new(choices: &[u8]) -> Result<Self> {
         let (c, mut storages) = (&mut Choices(choices.iter()), Vec::new());
+        let dtype = [DType::F32, DType::BF16, DType::F16, DType::F64][c.below(4)];
         let (pairs, start) = ([1, 6, 32, 44][c.below(4)], c.below(2) * 3);
         let channels = Channels {
             head_dim: start + 2 * pairs + c.below(2) * 5,
@@ -93,11 +97,14 @@ impl Call {
         let dims: &[usize] = &[2, 1, ROWS, pairs][c.below(3)..];
         let mut angles = Vec::new();
         for _ in 0..if dims.len() == 4 { 1 } else { 2 } {
-            angles.push(c.tensor(dims, &mut storages)?.contiguous()?);
+            angles.push(
+                c.tensor(dims, ops::table_dtype(dtype), &mut storages)?
+                    .contiguous()?,
+            );
         }
         let mut operands: Vec<Operand> = Vec::new();
         for _ in 0..3 {
-            let mut operand = Self::operand(c, &turn, &mut storages)?;
+            let mut operand = Self::operand(c, &turn, dtype, &mut storages)?;
             if let Some(earlier) = operands.last() {
                 if c.rarely() {
                     operand.dst = Some(earlier.dst.as_ref().unwrap_or(&earlier.src).clone());
@@ -115,7 +122,12 @@ impl Call {
         })
     }
 
-    fn operand(c: &mut Choices, turn: &Turn, storages: &mut Vec<Tensor>) -> Result<Operand> {
+    fn operand(
+        c: &mut Choices,
+        turn: &Turn,
+        dtype: DType,
+        storages: &mut Vec<Tensor>,
+    ) -> Result<Operand> {
         let (heads, turns) = (2 + c.below(2), c.below(3) > 0);
         let dim = if turns { turn.channels.head_dim } else { 7 };
         let skip_batch = c.below(2);
@@ -125,27 +137,28 @@ impl Call {
         };
         let is_flat = c.below(2) == 0;
         let src = match is_flat {
-            true => c.tensor(&[1, 1, heads * dim][skip_batch..], storages)?,
-            false => c.tensor(&split(1, skip_batch), storages)?,
+            true => c.tensor(&[1, 1, heads * dim][skip_batch..], dtype, storages)?,
+            false => c.tensor(&split(1, skip_batch), dtype, storages)?,
         };
         let (dst, offset) = match c.below(5) {
             0 => (None, None),
             1 => (Some(src.clone()), None),
-            2 => (Some(c.tensor(src.dims(), storages)?), None),
+            2 => (Some(c.tensor(src.dims(), dtype, storages)?), None),
             3 => {
                 let dims = split(1, skip_batch ^ usize::from(c.below(8) == 0));
-                (Some(c.tensor(&dims, storages)?), None)
+                (Some(c.tensor(&dims, dtype, storages)?), None)
             }
             _ => {
                 let offset = c.below(ROWS) + usize::from(c.below(16) == 0);
                 let dims = split(ROWS, c.below(2));
-                (Some(c.tensor(&dims, storages)?), Some(offset))
+                (Some(c.tensor(&dims, dtype, storages)?), Some(offset))
             }
         };
+        let weight_dtype = [dtype, DType::F32][c.below(2)];
         let norm = Norm {
-            weight: c.tensor(&[dim], storages)?,
+            weight: c.tensor(&[dim], weight_dtype, storages)?,
             eps: 0.01,
-            adds_one: c.below(16) == 0,
+            adds_one: c.below(2) == 0,
         };
         Ok(Operand {
             src,
@@ -176,10 +189,10 @@ impl Call {
     }
 }
 
-fn contents(tensors: &[Tensor]) -> Result<Vec<(Vec<usize>, bool, Vec<u32>)>> {
+fn contents(tensors: &[Tensor]) -> Result<Vec<(Vec<usize>, bool, Vec<u64>)>> {
     let content = |x: &Tensor| {
-        let values = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
-        let bits = values.into_iter().map(f32::to_bits).collect();
+        let values = x.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()?;
+        let bits = values.into_iter().map(f64::to_bits).collect();
         Ok((x.dims().to_vec(), x.track_op(), bits))
     };
     tensors.iter().map(content).collect()
