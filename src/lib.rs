@@ -82,6 +82,7 @@ mod manual {
 
     pages! {
         readme: "../README.md",
+        backends: "../docs/backends.md",
         configs: "../docs/configs.md",
         models: "../docs/models.md",
         gguf: "../docs/gguf.md",

@@ -189,7 +189,10 @@ impl Call {
     }
 }
 
-fn contents(tensors: &[Tensor]) -> Result<Vec<(Vec<usize>, bool, Vec<u64>)>> {
+/// A shape, whether the tensor is tracked, and its bits.
+type Content = (Vec<usize>, bool, Vec<u64>);
+
+fn contents(tensors: &[Tensor]) -> Result<Vec<Content>> {
     let content = |x: &Tensor| {
         let values = x.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()?;
         let bits = values.into_iter().map(f64::to_bits).collect();
