@@ -84,22 +84,27 @@ struct Round<'a, F> {
 }
 
 impl<F: Float> Kernel for Round<'_, F> {
-    /// The loops are plain, and are vectorised by the compiler under the caller's features.
     #[inline(always)]
     unsafe fn run<V: Vector<Float = f32>>(self) {
+        // Plain loops are vectorised by the compiler, under the caller's features. The one to f16 is
+        // not, because `half` looks for the CPU's instruction at each value.
+        let f16_channels = match F::FORMAT {
+            Format::F32 => self.extent.head_dim / V::LANES * V::LANES,
+            Format::F64 | Format::BF16 | Format::F16 => 0,
+        };
         // SAFETY: the type's contract, and each arm writes the stored type.
         unsafe {
             match self.conversion.stored {
-                Stored::Float(Format::F64) => self.store::<V, f64>(F::into),
-                Stored::Float(Format::F32) => self.store::<V, f32>(|x| x.into() as f32),
+                Stored::Float(Format::F64) => self.store::<V, f64>(0, F::into),
+                Stored::Float(Format::F32) => self.store::<V, f32>(0, |x| x.into() as f32),
                 Stored::Float(Format::BF16) => {
-                    self.store::<V, _>(|x| bf16::from_f32(x.for_rounding()))
+                    self.store::<V, _>(0, |x| bf16::from_f32(x.for_rounding()))
                 }
                 Stored::Float(Format::F16) => {
-                    self.store::<V, _>(|x| f16::from_f32(x.for_rounding()))
+                    self.store::<V, _>(f16_channels, |x| f16::from_f32(x.for_rounding()))
                 }
                 Stored::F8E4M3 { scale } => {
-                    self.store::<V, u8>(move |x| to_f8e4m3((x / scale.into()).for_rounding()))
+                    self.store::<V, u8>(0, move |x| to_f8e4m3((x / scale.into()).for_rounding()))
                 }
             }
         }
@@ -107,8 +112,18 @@ impl<F: Float> Kernel for Round<'_, F> {
 }
 
 impl<F: Float> Round<'_, F> {
+    /// Stores the first `f16_channels` of each head through `V`, and the others through `round`.
+    ///
+    /// # Safety
+    ///
+    /// The type's contract, with `D` the stored type. Those channels must fill whole vectors, and
+    /// there must be none unless `F` is f32 and `D` is f16.
     #[inline(always)]
-    unsafe fn store<V: Vector<Float = f32>, D: Copy>(&self, round: impl Fn(F) -> D + Copy) {
+    unsafe fn store<V: Vector<Float = f32>, D: Copy>(
+        &self,
+        f16_channels: usize,
+        round: impl Fn(F) -> D,
+    ) {
         let Self { extent, from, .. } = *self;
         let Conversion {
             stored,
@@ -118,25 +133,20 @@ impl<F: Float> Round<'_, F> {
         } = *self.conversion;
         let dst = self.to.cast::<D>();
         let to = scatter.map_or(dst, |(_, scratch)| floats.moved_to(scratch.cast()));
-        // `half` looks for the CPU's instruction at each value, so its loop does not vectorise.
-        let is_f32_to_f16 =
-            size_of::<D>() == 2 && F::FORMAT == Format::F32 && stored == Stored::Float(Format::F16);
-        let vectors = if is_f32_to_f16 {
-            extent.head_dim / V::LANES
-        } else {
-            0
-        };
-        let (done, left) = (vectors * V::LANES, extent.head_dim - vectors * V::LANES);
-        // SAFETY: the type's contract.
+        let left = extent.head_dim - f16_channels;
+        // SAFETY: the caller's contract.
         unsafe {
             for head in 0..extent.heads {
                 for token in 0..extent.tokens {
                     let (from, to) = (from.at(token, head), to.at(token, head));
-                    for c in (0..vectors).map(|i| i * V::LANES) {
+                    for c in (0..f16_channels / V::LANES).map(|i| i * V::LANES) {
                         V::load(from.add(c).cast::<f32>()).store(to.add(c).cast::<f16>());
                     }
-                    let from = slice::from_raw_parts(from.add(done), left);
-                    let to = slice::from_raw_parts_mut(to.add(done).cast::<MaybeUninit<D>>(), left);
+                    let from = slice::from_raw_parts(from.add(f16_channels), left);
+                    let to = slice::from_raw_parts_mut(
+                        to.add(f16_channels).cast::<MaybeUninit<D>>(),
+                        left,
+                    );
                     for (to, &from) in to.iter_mut().zip(from) {
                         to.write(round(from));
                     }

@@ -5,6 +5,9 @@ use super::*;
 use crate::ops::Channels;
 use crate::ops::tests::samples::DTYPES;
 
+/// Tokens that fill a tile of the CPU and a block of a cache, and begin another of each.
+const MORE_THAN_A_BAND: usize = if cfg!(target_family = "wasm") { 67 } else { 19 };
+
 /// q into a new tensor, and k and v into vLLM's caches.
 fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
     let paged = |order: [usize; 5], x| {
@@ -62,7 +65,7 @@ fn normed_heads_of_any_size_go_into_the_caches_of_vllm() -> Result<()> {
             served(dtype, head_dim, 3, 3).run()?;
         }
     }
-    served(DType::BF16, 8, 35, 19).run()
+    served(DType::BF16, 8, 35, MORE_THAN_A_BAND).run()
 }
 
 /// The same with caches of another dtype. vLLM packs 16 bytes of keys, whatever their dtype.
@@ -84,7 +87,7 @@ fn every_dtype_goes_into_the_caches_of_vllm_in_every_other() -> Result<()> {
         }
     }
     // More heads than one tile holds, and then heads too large for scratch memory on the stack.
-    let mut many = served(DType::BF16, 32, 1, 19);
+    let mut many = served(DType::BF16, 32, 1, MORE_THAN_A_BAND);
     many.operands[1].heads = 35;
     with_caches(many, DType::F8E4M3).run()?;
     with_caches(served(DType::BF16, 1200, 1, 9), DType::F8E4M3).run()
