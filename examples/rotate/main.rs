@@ -75,7 +75,9 @@ fn run(args: &Args) -> Result<()> {
     let input = safetensors::load(&args.input, &Device::Cpu);
     let input = input.with_context(|| format!("cannot read {path}"));
     let has = |name: &str| input.as_ref().is_ok_and(|input| input.contains_key(name));
-    let wants_only_ids = input.is_ok() && !["position_ids", "q", "k"].into_iter().any(has);
+    // An empty input asks for nothing, so a fault of the config is the one to report.
+    let has_tensors = input.as_ref().is_ok_and(|input| !input.is_empty());
+    let wants_only_ids = has_tensors && !["position_ids", "q", "k"].into_iter().any(has);
     let build_ids = |numbering: candle_core::Result<Numbering>, input: &Tensors| {
         let built = (numbering.map_err(Into::into)).and_then(|rule| ids::build(&rule, input));
         built.with_context(|| {
@@ -99,7 +101,7 @@ fn run(args: &Args) -> Result<()> {
         config = config.for_layer_type(layer_type)?;
     }
     let (mut input, mut output, mut names) = (input?, Tensors::new(), vec!["q", "k"]);
-    if !input.contains_key("position_ids") {
+    if has_tensors && !input.contains_key("position_ids") {
         output = build_ids(config.numbering(), &input)?;
         input.extend(output.clone());
         names.retain(|name| input.contains_key(*name));
