@@ -243,7 +243,7 @@ impl Rotation {
     /// ])?;
     /// # Ok::<(), candle_core::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn run<const N: usize>(&self, operands: [Operand; N]) -> Result<[Tensor; N]> {
         let mut jobs = operands.map(|operand| operand.0);
         for (job, name) in jobs.iter_mut().zip(["operand 0", "operand 1", "operand 2"]) {
@@ -323,7 +323,7 @@ impl Rotation {
         self.write([Job::rotated("x", x).to(destination)])
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_jobs<const N: usize>(&self, jobs: [Job; N]) -> Result<[Tensor; N]> {
         let (turn, table) = self.prepare(&jobs)?;
         ops::rotate(&turn, table, jobs)

@@ -55,6 +55,7 @@ impl CustomOp1 for Probe {
         "rope-probe"
     }
 
+    #[inline]
     fn cpu_fwd(&self, storage: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
         self.0
             .set(Some(std::ptr::from_ref(storage).expose_provenance()));

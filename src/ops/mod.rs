@@ -47,7 +47,7 @@ use table::TablePlan;
 pub(crate) use table::{Angles, Ids};
 
 /// Norms, rotates and stores up to three tensors in one launch, and returns each job's destination.
-#[inline]
+#[inline(always)]
 pub(crate) fn rotate<'a, const N: usize>(
     turn: &Turn,
     table: impl Into<Table<'a>>,
@@ -85,7 +85,7 @@ fn results<const N: usize>(jobs: &[Job; N], mut new: [Option<Tensor>; N]) -> [Te
 }
 
 /// Leaves in `new` the tensor of each job that has no destination.
-#[inline]
+#[inline(always)]
 fn run(turn: &Turn, table: Table, jobs: &[Job], new: &mut [Option<Tensor>]) -> Result<()> {
     let level = cpu::Level::best().ok();
     match level.and_then(|level| cpu::rotate_token(level, turn, table, jobs, new)) {

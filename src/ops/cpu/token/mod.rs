@@ -55,13 +55,13 @@ pub(in crate::ops) fn rotate_token(
         .first()
         .map(|job| job.src)
         .filter(|src| src.device().is_cpu())?;
-    let run = match Format::of(src.dtype())? {
-        Format::F32 => run::<f32>,
-        Format::BF16 => run::<bf16>,
-        Format::F16 => run::<f16>,
-        Format::F64 => run::<f64>,
-    };
-    run(level, turn, (table, first), jobs, new)
+    let row = (table, first);
+    match Format::of(src.dtype())? {
+        Format::F32 => run::<f32>(level, turn, row, jobs, new),
+        Format::BF16 => run::<bf16>(level, turn, row, jobs, new),
+        Format::F16 => run::<f16>(level, turn, row, jobs, new),
+        Format::F64 => run::<f64>(level, turn, row, jobs, new),
+    }
 }
 
 #[inline(never)]
