@@ -189,23 +189,22 @@ impl<'a> Buffers<'a> {
         let mut order: Vec<_> = requests
             .filter_map(|(place, r)| Some((place, (*r)?)))
             .collect();
-        // With one order, calls of this op do not run into each other.
+        // With one order, calls of this op never wait for each other in a circle.
         order.sort_unstable_by_key(|(_, request)| std::ptr::from_ref(request.lock));
         let mut patience = FIRST_PATIENCE;
+        let mut missed: Option<Request> = None;
         loop {
             order.iter().for_each(|(place, _)| self.held[*place] = None);
+            // Whoever had that lock may want one of ours, and finishes before we try again.
+            drop(missed.map(|request| request.wait(None)));
             let mut attempts = order.iter().enumerate();
-            let missed = attempts.position(|(i, &(place, Request { lock, writes, .. }))| {
-                self.held[place] = match (i, writes) {
-                    (0, true) => Some(Held::Write(lock.write())),
-                    (0, false) => Some(Held::Read(lock.read_recursive())),
-                    (_, true) => lock.try_write_for(patience).map(Held::Write),
-                    (_, false) => lock.try_read_recursive_for(patience).map(Held::Read),
-                };
-                self.held[place].is_none()
+            missed = attempts.find_map(|(i, &(place, request))| {
+                self.held[place] = request.wait((i > 0).then_some(patience));
+                self.held[place].is_none().then_some(request)
             });
-            let Some(missed) = missed else { return };
-            order.rotate_left(missed);
+            if missed.is_none() {
+                return;
+            }
             patience = patience.saturating_mul(PATIENCE_GROWTH);
         }
     }
@@ -264,7 +263,17 @@ fn reach(tensor: &Tensor) -> usize {
     last.saturating_add(1)
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    /// Takes the lock, unless `patience` runs out first.
+    fn wait(&self, patience: Option<Duration>) -> Option<Held<'a>> {
+        match (patience, self.writes) {
+            (None, true) => Some(Held::Write(self.lock.write())),
+            (None, false) => Some(Held::Read(self.lock.read_recursive())),
+            (Some(time), true) => self.lock.try_write_for(time).map(Held::Write),
+            (Some(time), false) => self.lock.try_read_recursive_for(time).map(Held::Read),
+        }
+    }
+
     /// Kernels trust a tensor's dtype and shape, and safe Candle code can make either one false.
     #[inline(always)]
     fn check(&self, storage: &Storage) -> Result<()> {
