@@ -126,10 +126,7 @@ impl<F: Float> Round<'_, F> {
     ) {
         let Self { extent, from, .. } = *self;
         let Conversion {
-            stored,
-            floats,
-            scatter,
-            ..
+            floats, scatter, ..
         } = *self.conversion;
         let dst = self.to.cast::<D>();
         let to = scatter.map_or(dst, |(_, scratch)| floats.moved_to(scratch.cast()));
