@@ -19,7 +19,7 @@ pub(super) fn lock_to_write(tensor: &Tensor) -> &RwLock<Storage> {
     StorageRef::rwlock(&tensor.storage_and_layout().0)
 }
 
-/// For a tensor that is only read.
+/// Never waits behind a writer that is itself waiting, if the tensor is on the CPU.
 #[inline]
 pub(super) fn lock_of(tensor: &Tensor) -> &RwLock<Storage> {
     let probe = Probe(Cell::new(None));

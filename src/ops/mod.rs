@@ -87,11 +87,12 @@ fn results<const N: usize>(jobs: &[Job; N], mut new: [Option<Tensor>; N]) -> [Te
 /// Leaves in `new` the tensor of each job that has no destination.
 #[inline(always)]
 fn run(turn: &Turn, table: Table, jobs: &[Job], new: &mut [Option<Tensor>]) -> Result<()> {
-    let level = cpu::Level::best().ok();
-    match level.and_then(|level| cpu::rotate_token(level, turn, table, jobs, new)) {
-        Some(()) => Ok(()),
-        None => check_and_run(turn, table, jobs, new),
+    if let Ok(level) = cpu::Level::best()
+        && cpu::rotate_token(level, turn, table, jobs, new).is_some()
+    {
+        return Ok(());
     }
+    check_and_run(turn, table, jobs, new)
 }
 
 /// What every call runs is inlined here, and what few calls run is not, because between a model's

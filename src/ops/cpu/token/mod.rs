@@ -14,21 +14,19 @@ use std::mem::MaybeUninit;
 
 use candle_core::{DType, Storage, Tensor};
 use half::{bf16, f16};
-use parking_lot::RwLock;
 
 use super::level::Level;
 use super::memory::{CACHE_LINE, prefetch};
 use super::norm::WidenWeights;
 use super::tile::{Heads, Tile};
 use super::vector::{Element, Float};
-use crate::ops::lock::lock_to_write;
 use crate::ops::output::into_tensor;
 use crate::ops::plan::{Format, NormPlan, OPERANDS};
 use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
 use rows::{Rows, Value};
 
 /// How much of each head of a destination is asked for ahead: all of a small one.
-const PREFETCHED_LINES: usize = 4;
+const PREFETCHED_BYTES: usize = 256;
 
 /// The widest head that it norms.
 const MAX_NORMED: usize = 512;
@@ -82,13 +80,9 @@ fn run<T: Value<Float: Value>>(
         job.norm.inspect(|norm| prefetch_layout(&norm.weight));
     }
     // Finding a lock may wait, so all are found before the first is taken.
-    let mut dst_locks = [None; OPERANDS];
-    for (lock, job) in std::iter::zip(&mut dst_locks, jobs) {
-        *lock = job.dst.map(lock_to_write);
-    }
     let mut operands = [None; OPERANDS];
-    for ((operand, job), dst_lock) in operands.iter_mut().zip(jobs).zip(dst_locks) {
-        *operand = Some(Operand::new(job, dst_lock, turn)?);
+    for (operand, job) in std::iter::zip(&mut operands, jobs) {
+        *operand = Some(Operand::new(job, turn)?);
     }
     let pairs = turn.channels.pairs;
     let (cos, sin) = Rows::of_angles(table, row, pairs)?;
@@ -123,13 +117,8 @@ struct Operand<'a> {
 
 impl<'a> Operand<'a> {
     #[inline(always)]
-    fn new(job: &'a Job<'a>, dst_lock: Option<&'a RwLock<Storage>>, turn: &Turn) -> Option<Self> {
-        let src = Rows::of_heads(
-            (job.src, dst_lock.filter(|_| job.is_in_place())),
-            job.heads,
-            turn.layout,
-            None,
-        )?;
+    fn new(job: &'a Job<'a>, turn: &Turn) -> Option<Self> {
+        let src = Rows::of_heads(job.src, job.heads, turn.layout, None)?;
         let dst = match job.dst.filter(|_| !job.is_in_place()) {
             None => None,
             Some(dst) => {
@@ -138,19 +127,14 @@ impl<'a> Operand<'a> {
                     (None, false) if job.heads.is_none() => return None,
                     _ => None,
                 };
-                Some(Rows::of_heads(
-                    (dst, dst_lock),
-                    flat_heads,
-                    turn.layout,
-                    job.offset,
-                )?)
+                Some(Rows::of_heads(dst, flat_heads, turn.layout, job.offset)?)
             }
         };
         let weights = match job.norm.map(|norm| &norm.weight) {
             None => None,
             Some(weight) => match (weight.dims(), weight.stride()) {
                 (&[len], [1]) if len == src.len && len <= MAX_NORMED => {
-                    Some(Rows::new((weight, None), 0, [1, len, 0])?)
+                    Some(Rows::new(weight, 0, [1, len, 0])?)
                 }
                 _ => return None,
             },
@@ -183,15 +167,16 @@ impl<T: Value<Float: Value>> Call<'_, T> {
     /// for those pages one after another.
     #[inline(always)]
     fn prefetch_targets(&self) {
-        for (operand, first) in std::iter::zip(self.operands, self.targets) {
-            let Some(Operand { dst: Some(dst), .. }) = operand else {
-                continue;
-            };
-            for head in 0..dst.count {
-                let row = first.wrapping_add(head * dst.stride);
-                for line in 0..PREFETCHED_LINES {
-                    prefetch(row.wrapping_byte_add(line * CACHE_LINE));
-                }
+        // The first line of every head comes first, so that all pages are looked up at once.
+        let bytes =
+            PREFETCHED_BYTES.min(self.turn.channels.head_dim.saturating_mul(size_of::<T>()));
+        for line in (0..bytes).step_by(CACHE_LINE) {
+            for (operand, first) in std::iter::zip(self.operands, &self.targets) {
+                let Some(Operand { dst: Some(dst), .. }) = operand else {
+                    continue;
+                };
+                let first = first.wrapping_byte_add(line);
+                (0..dst.count).for_each(|head| prefetch(first.wrapping_add(head * dst.stride)));
             }
         }
     }

@@ -36,9 +36,6 @@ macro_rules! values {
 
 values!(f32: F32, bf16: BF16, f16: F16, f64: F64);
 
-/// A tensor, with its lock if that has been found already.
-type Found<'a> = (&'a Tensor, Option<&'a RwLock<Storage>>);
-
 /// `count` rows of `len` adjacent elements, which begin `stride` apart and do not overlap.
 #[derive(Clone, Copy)]
 pub(super) struct Rows<'a> {
@@ -54,7 +51,7 @@ impl<'a> Rows<'a> {
     /// They begin `skipped` elements into `tensor`, which must be untracked and on the CPU.
     #[inline]
     pub fn new(
-        (tensor, lock): Found<'a>,
+        tensor: &'a Tensor,
         skipped: usize,
         [count, len, stride]: [usize; 3],
     ) -> Option<Self> {
@@ -64,7 +61,7 @@ impl<'a> Rows<'a> {
             return None;
         }
         Some(Self {
-            lock: lock.unwrap_or_else(|| lock_of(tensor)),
+            lock: lock_of(tensor),
             dtype: tensor.dtype(),
             offset: tensor.layout().start_offset().checked_add(skipped)?,
             count,
@@ -76,7 +73,7 @@ impl<'a> Rows<'a> {
     /// The heads of token `place` of a cache, or else of the only token of `tensor`.
     #[inline]
     pub fn of_heads(
-        found @ (tensor, _): Found<'a>,
+        tensor: &'a Tensor,
         flat_heads: Option<usize>,
         layout: HeadLayout,
         place: Option<usize>,
@@ -98,8 +95,8 @@ impl<'a> Rows<'a> {
             _ => return None,
         };
         match place {
-            Some(place) if place < tokens => Self::new(found, place.checked_mul(token)?, heads),
-            None if tokens == 1 => Self::new(found, 0, heads),
+            Some(place) if place < tokens => Self::new(tensor, place.checked_mul(token)?, heads),
+            None if tokens == 1 => Self::new(tensor, 0, heads),
             _ => None,
         }
     }
@@ -122,7 +119,7 @@ impl<'a> Rows<'a> {
         if row >= rows || len != pairs {
             return None;
         }
-        let row = |tensor| Self::new((tensor, None), row.checked_mul(stride)?, [1, pairs, 0]);
+        let row = |tensor| Self::new(tensor, row.checked_mul(stride)?, [1, pairs, 0]);
         let cos = row(cos)?;
         match table {
             Table::Joined(_) => Some((
