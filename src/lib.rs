@@ -32,7 +32,8 @@
 //! | read a vision tower or an unknown model | [`ConfigReader`] |
 //! | show what a config left unused | [`RopeConfig::notes`] |
 //! | serve layers that rotate differently, or not at all | [`LayerEmbeddings`] |
-//! | say where tokens are | [`Positions`], and the builders in [`positions`] |
+//! | say where tokens are | [`Positions`] |
+//! | number the tokens of images, video and sound | [`RopeConfig::numbering`], [`positions`] |
 //! | rotate in place | [`Rotation::apply_in_place`] |
 //! | norm, rotate and fill a KV cache in one call | [`Rotation::run`], [`HeadNorm`], [`Destination`] |
 //! | move keys that are already rotated | [`RotaryEmbedding::shift`] |

@@ -19,6 +19,8 @@ pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
 /// outlasts whoever has that one.
 const FIRST_PATIENCE: Duration = Duration::from_micros(500);
 const PATIENCE_GROWTH: u32 = 4;
+/// An op of Candle's that waits for our lock in turn is stalled for as long.
+const MAX_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Access to one storage, for as long as this lives.
 pub(super) enum Held<'a> {
@@ -205,7 +207,7 @@ impl<'a> Buffers<'a> {
             if missed.is_none() {
                 return;
             }
-            patience = patience.saturating_mul(PATIENCE_GROWTH);
+            patience = (patience * PATIENCE_GROWTH).min(MAX_PATIENCE);
         }
     }
 
