@@ -48,7 +48,6 @@ mod config;
 mod convention;
 mod embedding;
 mod frequencies;
-mod layers;
 mod layout;
 #[cfg(test)]
 mod manual_tables;
@@ -62,14 +61,12 @@ mod rotation;
 
 pub use config::{ConfigReader, Note, NoteKind, Origin, RopeConfig, RopeParameters, Setting};
 pub use convention::{Direction, RotarySlice, Tower};
-pub use embedding::RotaryEmbedding;
+pub use embedding::*;
 pub use frequencies::{AxialLayout, Frequencies, MropeLayout};
-pub use layers::LayerEmbeddings;
 pub use layout::HeadLayout;
-pub use operand::{Destination, HeadNorm, Operand};
+pub use operand::*;
 pub use ops::KernelPath;
 pub use pairing::Pairing;
-pub use positions::forms::{Delta, Positions};
 pub use rotation::Rotation;
 
 /// Runs the snippets of the manual as tests.
@@ -91,9 +88,7 @@ mod manual {
         porting: "../docs/porting.md",
         positions: "../docs/positions.md",
         serving: "../docs/serving.md",
-        paged: "../docs/paged.md",
-        cached_keys: "../docs/cached-keys.md",
-        threads: "../docs/threads.md",
+        context: "../docs/context.md",
         training: "../docs/training.md",
     }
 }

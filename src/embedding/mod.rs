@@ -1,5 +1,7 @@
 //! Owns the cos/sin cache, and turns positions into a [`Rotation`].
 
+mod layers;
+mod positions;
 mod shared;
 
 use std::sync::Arc;
@@ -7,9 +9,11 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::ops::{self, Angles, Ids, Job, Turn, Window};
-use crate::positions::forms::Distance;
 use crate::rotation::{Source, channels};
-use crate::{Delta, Frequencies, HeadLayout, Pairing, Positions, RopeConfig, Rotation};
+use crate::{Frequencies, HeadLayout, Pairing, RopeConfig, Rotation};
+pub use layers::LayerEmbeddings;
+use positions::Distance;
+pub use positions::{Delta, Positions};
 use shared::{ByLength, Shared, rows_within};
 
 /// The most that a cache takes. Rows past it are made when they are asked for.

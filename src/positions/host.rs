@@ -5,13 +5,13 @@ use std::fmt::Display;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 /// The most tokens in one call. Three axes of ids then take 1.5 GiB.
-pub(super) const MAX_TOKENS: usize = 1 << 26;
+pub(crate) const MAX_TOKENS: usize = 1 << 26;
 
 /// The entries that are copied out of a tensor at a time, so that the copy stays in the cache.
 const PIECE: usize = 4096;
 
 /// The product of `sizes`, or `None` if it is above [`MAX_TOKENS`].
-pub(super) fn token_count(sizes: &[usize]) -> Option<usize> {
+pub(crate) fn token_count(sizes: &[usize]) -> Option<usize> {
     sizes
         .iter()
         .try_fold(1usize, |product, &size| product.checked_mul(size))

@@ -17,9 +17,8 @@
 //! any device accepts. Their time and memory are linear in the number of tokens, of which one call
 //! takes at most 2<sup>26</sup>.
 
-pub(crate) mod forms;
 mod grid;
-mod host;
+pub(crate) mod host;
 mod numbering;
 mod patches;
 mod prompt;

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::host::{MAX_TOKENS, token_count};
 use crate::ops::Ids;
+use crate::positions::host::{MAX_TOKENS, token_count};
 
 /// Where the tokens of one forward pass are.
 ///
