@@ -47,6 +47,7 @@
 mod config;
 mod convention;
 mod embedding;
+mod error;
 mod frequencies;
 mod layout;
 #[cfg(test)]

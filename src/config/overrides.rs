@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::Result;
+use crate::error::Result;
 use serde_json::{Value, json};
 
 use super::field::Field;

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use candle_core::{Error, Result};
+use crate::error::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 

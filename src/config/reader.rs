@@ -3,7 +3,7 @@
 use std::io::{Read, Seek};
 use std::sync::Arc;
 
-use candle_core::Result;
+use crate::error::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 use serde_json::Value;
 
 use super::keys::Key;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::json::NoFile;
 use super::numbering;

@@ -16,7 +16,7 @@ mod spec;
 pub(crate) mod stepped_ntk;
 pub(crate) mod yarn;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 pub use axial::AxialLayout;
 pub(crate) use length_switch::LengthSwitch;

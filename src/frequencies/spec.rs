@@ -1,6 +1,6 @@
 //! One checked rotation, as a function of the sequence length.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::{Frequencies, LengthSwitch, Scaling};
 use crate::Pairing;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek};
 
-use candle_core::{Error, Result, bail};
+use crate::error::{Error, Result, bail};
 use serde_json::Value;
 
 use super::header::Header;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 use half::{bf16, f16};
 use serde_json::{Map, Value};
 
@@ -144,7 +144,7 @@ impl<R: Read + Seek> Bytes<R> {
             let start = self.position;
             let key = self.text("the length of a key")?;
             let name = printable(&key);
-            let in_key = |error| candle_core::Error::msg(format!("{name}: {error}"));
+            let in_key = |error| crate::error::Error::msg(format!("{name}: {error}"));
             let kind = self.u32().map_err(in_key)?;
             let value_start = self.position;
             self.skip_value(kind, 0).map_err(in_key)?;

@@ -1,6 +1,6 @@
 //! Which layers of a GGUF model have a sliding window, and which are rotated.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::file::Keys;
 use crate::config::field::Field;

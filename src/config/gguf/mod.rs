@@ -11,7 +11,7 @@ mod offers;
 mod scaling;
 mod yarn;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::field::Field;
 use super::keys::THETA;

@@ -1,6 +1,6 @@
 //! The head, the base and the sections of one class of layers.
 
-use candle_core::Result;
+use crate::error::Result;
 use serde_json::{Value, json};
 
 use super::file::Keys;

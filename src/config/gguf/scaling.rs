@@ -1,6 +1,6 @@
 //! The `rope.scaling` keys and the factor tensors of one class of layers.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::header::{FREQUENCY_FACTORS, LONG_FACTORS, SHORT_FACTORS};
 use super::offers::{BASE, Offers};

@@ -1,6 +1,6 @@
 //! YaRN's keys, which mean different things by architecture and by the tool that wrote them.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::offers::Offers;
 use crate::config::field::Field;

@@ -1,6 +1,6 @@
 //! Groups the layers that rotate alike.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::layer_list::{Layer, OwnValues, read_own_values, skip_layers, typed_layers};
 use super::parameter_object::layer_entries;

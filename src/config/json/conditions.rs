@@ -1,6 +1,6 @@
 //! Tests the conditions of a row on a config.
 
-use candle_core::Result;
+use crate::error::Result;
 use serde_json::Value;
 
 use super::section::Section;

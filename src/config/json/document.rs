@@ -1,6 +1,6 @@
 //! JSON as Python writes it.
 
-use candle_core::{Error, Result, bail};
+use crate::error::{Error, Result, bail};
 use jiter::{Jiter, JiterError, Peek};
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -1,6 +1,6 @@
 //! Works out the size of a head, and how many of its channels are rotated.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::offers::Offers;
 use crate::config::field::Field;

@@ -1,6 +1,6 @@
 //! What the keys of a file show of its model, where its `model_type` is missing, unknown or added.
 
-use candle_core::{Error, Result};
+use crate::error::{Error, Result};
 
 use super::section::Section;
 use super::vocabulary::{Purpose, Topic, has_word, is_another_part, is_familiar, lists};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::section::Section;
 use super::tower_config::TowerConfig;
@@ -318,7 +318,7 @@ fn per_layer<T>(
     }
 }
 
-fn wrong_length(list: &Field, count: usize, got: usize) -> candle_core::Error {
+fn wrong_length(list: &Field, count: usize, got: usize) -> crate::error::Error {
     list.error(format_args!(
         "must have an entry for each of the {count} layers (num_hidden_layers), got {got}"
     ))

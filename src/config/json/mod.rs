@@ -21,7 +21,7 @@ mod tower_config;
 mod unread;
 mod vocabulary;
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::numbering::places::Places;
 use super::overrides::Overrides;

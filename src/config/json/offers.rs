@@ -1,6 +1,6 @@
 //! Collects the values that a tower's config offers to one class of layers.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 use serde_json::{Value, json};
 
 use super::classes::{Class, Classes};

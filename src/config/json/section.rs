@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use candle_core::Result;
+use crate::error::Result;
 use serde_json::Value;
 
 use crate::config::field::Field;

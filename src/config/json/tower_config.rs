@@ -1,6 +1,6 @@
 //! One tower's config, read with the spellings and defaults of its family.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 use serde_json::Value;
 
 use super::conditions::Subject;

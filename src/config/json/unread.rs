@@ -1,6 +1,6 @@
 //! Lists the keys that look as if they bear on the rotation, and what each would claim of it.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 use serde_json::{Value, json};
 
 use super::parameter_object::unread_parameters;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 use serde_json::Value;
 
 use super::section::Section;

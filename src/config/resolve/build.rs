@@ -1,6 +1,6 @@
 //! Builds the rotation of one class of layers from the values that were chosen for it.
 
-use candle_core::{Error, Result, bail};
+use crate::error::{Error, Result, bail};
 use serde_json::{Value, json};
 
 use super::axes;

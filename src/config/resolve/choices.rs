@@ -1,6 +1,6 @@
 //! The value that counts for each key, and a record of those that were taken.
 
-use candle_core::{Error, Result};
+use crate::error::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Lays the overrides over what a file states, and ranks the offers.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::choices::Choices;
 use super::scaling::{self, RopeType};

@@ -1,6 +1,6 @@
 //! Steps from a composite model into one of its towers.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::{EMPTY, Search, no_such_tower, tower_name};
 use crate::config::json::identify::{self, inner_towers};

@@ -1,6 +1,6 @@
 //! Settles on a row for the tower that was found, and refuses a file that does not fit it.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::{Located, Search, no_such_tower, tower_name};
 use crate::config::json::identify::{self, still_to_state};

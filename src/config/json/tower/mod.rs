@@ -5,7 +5,7 @@ mod finish;
 
 use std::sync::LazyLock;
 
-use candle_core::{Error, Result, bail};
+use crate::error::{Error, Result, bail};
 
 use super::identify::{format_behind, format_of, still_to_state};
 use super::section::Section;

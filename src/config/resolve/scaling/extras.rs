@@ -1,7 +1,7 @@
 //! Factors that a file may state beside any rope type: a divisor for each pair, and a multiplier of
 //! the attention factor. They are not parameters, so only a front end can offer them.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::readers::{Base, Scaled, pair_divisors, trained_len};
 use crate::config::keys::{ATTENTION_MULTIPLIER, DIVISORS, LONG_DIVISORS, ROPE_TYPE};

@@ -6,7 +6,7 @@ mod readers;
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use candle_core::Result;
+use crate::error::Result;
 
 pub use readers::{Base, Scaled, rotary_fraction};
 

@@ -1,6 +1,6 @@
 //! Reads the keys of each rope type.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use crate::config::field::Field;
 use crate::config::keys::{Key, MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
