@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::common;
 use crate::support::{Model, fixture};
 
-#[path = "../../examples/common/program.rs"]
+#[path = "../../../examples/common/program.rs"]
 #[expect(dead_code, reason = "only the exit is tested")]
 mod program;
 

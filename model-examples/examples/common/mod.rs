@@ -9,9 +9,11 @@ pub mod decoder;
 pub mod decoder_config;
 pub mod generate;
 #[allow(dead_code, reason = "`qwen2_vl` takes no GGUF files")]
+#[path = "../../../examples/common/gguf_files.rs"]
 pub mod gguf_files;
 pub mod hub;
 pub mod kv_cache;
+#[path = "../../../examples/common/program.rs"]
 pub mod program;
 pub mod progress;
 pub mod replay;

@@ -7,16 +7,16 @@
 #[path = "../common/checkpoint.rs"]
 #[expect(dead_code, reason = "inspect reads no weights")]
 mod checkpoint;
-#[path = "../common/config_flags.rs"]
+#[path = "../../../examples/common/config_flags.rs"]
 mod config_flags;
-#[path = "../common/gguf_files.rs"]
+#[path = "../../../examples/common/gguf_files.rs"]
 mod gguf_files;
 #[path = "../common/hub.rs"]
 mod hub;
-#[path = "../common/numbering_flag.rs"]
+#[path = "../../../examples/common/numbering_flag.rs"]
 mod numbering_flag;
 mod plot;
-#[path = "../common/program.rs"]
+#[path = "../../../examples/common/program.rs"]
 #[expect(dead_code, reason = "inspect computes nothing on a device")]
 mod program;
 #[path = "../common/progress.rs"]

@@ -1,6 +1,6 @@
 //! The `llama` and `qwen2_vl` examples, run as a user runs them.
 
-#[path = "../common/mod.rs"]
+#[path = "../../../tests/common/mod.rs"]
 mod common;
 
 mod hub;
