@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use candle_core::Result;
+use crate::error::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Frequencies, geometric};

@@ -1,6 +1,6 @@
 //! Finds a model's rule for ids, and the parts of its config that may hold the keys of that rule.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::document::{Document, literal};
 use super::section::Section;

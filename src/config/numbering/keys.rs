@@ -1,6 +1,6 @@
 //! Chooses the value of each key that a rule for ids reads, and records where it came from.
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::places::Places;
 use crate::config::field::Field;

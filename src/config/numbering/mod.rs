@@ -8,7 +8,7 @@ mod keys;
 pub mod places;
 mod recipes;
 
-use candle_core::{Result, bail};
+use crate::error::{Result, bail};
 
 use super::json::section::Section;
 use super::report::Origin;

@@ -1,6 +1,6 @@
 //! Fills in a rule with the values of its keys.
 
-use candle_core::Result;
+use crate::error::Result;
 
 use super::keys::Keys;
 use crate::models::numbering::keys::*;

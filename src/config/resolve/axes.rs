@@ -1,6 +1,6 @@
 //! Builds the unscaled frequencies, and gives each pair its position axis.
 
-use candle_core::{Error, Result};
+use crate::error::{Error, Result};
 use serde_json::json;
 
 use super::choices::Choices;
