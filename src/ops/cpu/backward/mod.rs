@@ -1,0 +1,1 @@
+//! The backward pass of a norm and of learned angles.

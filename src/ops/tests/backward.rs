@@ -1,0 +1,1 @@
+//! The backward pass on every level, against the reference.
