@@ -57,10 +57,19 @@ impl AxialLayout {
     }
 }
 
-/// One block of so many channels for each axis in turn, as in diffusion transformers.
-pub(crate) fn blocks(theta: f64, channels: &[usize]) -> Result<Frequencies> {
-    let block = |(axis, &dim)| geometric(theta, dim).into_iter().map(move |f| (axis, f));
-    on_axes(channels.iter().enumerate().flat_map(block))
+/// One block of so many channels for each axis in turn, as in diffusion transformers. An axis's
+/// alpha raises its base so that its slowest pair is alpha times as slow, as in NTK scaling.
+pub(crate) fn blocks(theta: f64, channels: &[usize], alphas: &[f64]) -> Result<Frequencies> {
+    let block = |(axis, (&dim, alpha)): (usize, (&usize, &f64))| {
+        // A single pair has the frequency 1 at any base.
+        let exponent = dim as f64 / (dim as f64 - 2.0).max(1.0);
+        let frequencies = geometric(theta * alpha.powf(exponent), dim);
+        frequencies.into_iter().map(move |f| (axis, f))
+    };
+    Ok(Frequencies {
+        axis_count: channels.len(),
+        ..on_axes(channels.iter().zip(alphas).enumerate().flat_map(block))?
+    })
 }
 
 fn on_axes(pairs: impl Iterator<Item = (usize, f64)>) -> Result<Frequencies> {

@@ -6,11 +6,15 @@ use serde_json::json;
 use super::choices::Choices;
 use super::scaling;
 use crate::config::field::Field;
-use crate::config::keys::{AXES_DIMS, PARTIAL};
+use crate::config::keys::{AXES_DIMS, Key, PARTIAL, ROTARY_DIM};
+use crate::config::limits::MAX_HEAD_DIM;
 use crate::config::report::Origin;
-use crate::convention::Axes;
+use crate::convention::{Axes, Width};
 use crate::frequencies::{axial, geometric};
 use crate::{AxialLayout, Frequencies, MropeLayout};
+
+const AXES_ALPHA: Key = "axes_alpha";
+const MAX_AXES: usize = 16;
 
 pub fn plain(theta: &Field, rotary_dim: usize) -> Result<Frequencies> {
     Frequencies::new(geometric(theta.positive()?, rotary_dim)).map_err(|_| too_small(theta))
@@ -29,14 +33,12 @@ pub fn axial(
     }
     choices.confirm(PARTIAL, 1, "axial RoPE takes its width from the head");
     if choices.peek("axial_layout").is_none()
-        && let Some(blocks) = choices.take(AXES_DIMS)
+        && let Some(widths) = choices.take(AXES_DIMS)
     {
-        let channels = scaling::axes_dims(&blocks)?;
-        if channels.iter().sum::<usize>() != head_dim {
-            let rule = format_args!("blocks that add up to the {head_dim} channels of a head");
-            return Err(blocks.must_be(rule));
-        }
-        return axial::blocks(theta.positive()?, &channels).map_err(|_| too_small(theta));
+        return blocks(choices, theta, &widths, head_dim);
+    }
+    if let Some(alphas) = choices.peek(AXES_ALPHA) {
+        return Err(alphas.must_be("left out, unless axes_dims gives the blocks that it scales"));
     }
     choices.decline(AXES_DIMS, "axial_layout takes precedence");
     let default = match choices.rules.axes {
@@ -45,6 +47,12 @@ pub fn axial(
     };
     let layout = choices.take_variant("axial_layout", default)?;
     let channels_per_rank = 2 * layout.axis_count();
+    if choices.rules.width == Width::Channels
+        && let Some(channels) = choices.take(ROTARY_DIM)
+    {
+        let ranks = channels.whole(channels_per_rank, head_dim)? / channels_per_rank;
+        return (layout.frequencies(theta.positive()?, ranks)).map_err(|_| too_small(theta));
+    }
     if head_dim < channels_per_rank {
         return Err(head.must_be(format_args!("at least {channels_per_rank} for axial RoPE")));
     }
@@ -55,6 +63,42 @@ pub fn axial(
     }
     let frequencies = layout.frequencies(theta.positive()?, head_dim / channels_per_rank);
     frequencies.map_err(|_| too_small(theta))
+}
+
+/// A block of channels for each axis, each with its own base.
+fn blocks(
+    choices: &mut Choices,
+    theta: &Field,
+    widths: &Field,
+    head_dim: usize,
+) -> Result<Frequencies> {
+    let channels = axes_dims(widths)?;
+    if channels.iter().sum::<usize>() != head_dim {
+        let rule = format_args!("blocks that add up to the {head_dim} channels of a head");
+        return Err(widths.must_be(rule));
+    }
+    let Some(field) = choices.take(AXES_ALPHA) else {
+        let alphas = vec![1.0; channels.len()];
+        return axial::blocks(theta.positive()?, &channels, &alphas).map_err(|_| too_small(theta));
+    };
+    let (alphas, axes) = (axes_alpha(&field)?, channels.len());
+    if alphas.len() != axes {
+        return Err(field.must_be(format_args!("one number for each of the {axes} axes")));
+    }
+    axial::blocks(theta.positive()?, &channels, &alphas).map_err(|_| too_small(&field))
+}
+
+/// The channels of each axis. An axis of width 0 has ids, which no pair follows.
+pub fn axes_dims(field: &Field) -> Result<Vec<usize>> {
+    field.list(MAX_AXES, |item| match item.whole(0, MAX_HEAD_DIM)? {
+        channels if channels.is_multiple_of(2) => Ok(channels),
+        _ => Err(item.must_be("an even number of channels")),
+    })
+}
+
+/// The NTK alpha of each axis.
+pub fn axes_alpha(field: &Field) -> Result<Vec<f64>> {
+    field.list(MAX_AXES, |item| item.positive())
 }
 
 pub fn mrope(choices: &mut Choices, plain: Frequencies) -> Result<Frequencies> {

@@ -1,5 +1,9 @@
 //! Diffusion transformers, by `_class_name`, as diffusers 0.43.0 has them.
 
+mod refused;
+
+pub use refused::REFUSED;
+
 use super::numbering::diffusion::*;
 use super::row::Head::{AlwaysSplit, Fixed};
 use super::row::Then::Refuse;
