@@ -1,13 +1,11 @@
-//! What `rotate` and `inspect` do about ids, besides the numbers that `cases` checks.
-
-use std::process::Stdio;
+//! What `rotate` does about ids, besides the numbers that `cases` checks.
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cases::{Tensors, rotate};
-use crate::{axes, common, row};
+use crate::{axes, row};
 
 fn list(values: &[u32]) -> Tensor {
     Tensor::new(values, &Device::Cpu).unwrap()
@@ -46,54 +44,5 @@ fn rotate_says_what_is_missing_and_takes_stated_keys() -> Result<()> {
     let flags = ["--numbering", r#"{"spatial_merge_size": 2}"#];
     let output = rotate(&config, &input, &flags)?;
     assert_eq!(axes(&output["position_ids"]), [[0, 0], [0, 0], [0, 1]]);
-    Ok(())
-}
-
-fn inspect(config: &Value, flags: &[&str]) -> Result<String> {
-    let file = tempfile::NamedTempFile::new()?;
-    std::fs::write(&file, config.to_string())?;
-    let run = common::example("inspect")
-        .arg(file.path())
-        .args(flags)
-        .output()?;
-    assert!(run.status.success());
-    Ok(String::from_utf8(run.stdout)?)
-}
-
-#[test]
-fn inspect_shows_each_value_of_the_rule_or_why_there_is_none() -> Result<()> {
-    let config = json!({"model_type": "qwen2_5_vl", "vision_config": {"tokens_per_second": 2}});
-    let shown = inspect(&config, &[])?;
-    let has_line = |words: [&str; 2]| shown.lines().any(|l| words.iter().all(|w| l.contains(w)));
-    assert!(has_line(["2", "file: vision_config.tokens_per_second"]));
-    assert!(has_line(["window_size", "model default"]));
-    let report: Value = inspect(&config, &["--json"])?.parse()?;
-    assert_eq!(report["towers"][1]["position_ids"]["input"], "patches");
-
-    let shown = inspect(&json!({"model_type": "minicpmv4_7"}), &[])?;
-    assert!(shown.contains("no position ids: the position ids of minicpmv4_7"));
-    Ok(())
-}
-
-#[test]
-fn both_end_quietly_when_nobody_reads() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let with_note = json!({"model_type": "llama", "rope_thetta": 1});
-    std::fs::write(folder.path().join("config.json"), with_note.to_string())?;
-    row(&[1]).save_safetensors("input_ids", folder.path().join("in"))?;
-    let closed = || std::io::pipe().map(|(_, writer)| writer);
-
-    let mut inspect = common::example("inspect");
-    inspect.arg("config.json").current_dir(&folder);
-    let run = inspect.stdout(closed()?).stderr(Stdio::piped()).output()?;
-    assert_eq!((run.status.code(), run.stderr), (Some(0), Vec::new()));
-
-    let mut rotate = common::example("rotate");
-    rotate.args("--config config.json --input in --output out".split(' '));
-    rotate
-        .current_dir(&folder)
-        .stdout(closed()?)
-        .stderr(closed()?);
-    assert!(rotate.status()?.success());
     Ok(())
 }

@@ -45,7 +45,7 @@ pub fn read(request: &Request, built: Result<&BuiltModel>) -> Result<Numbering> 
         .unwrap_or(1);
     let model = places.model.unwrap_or("a model of no known type");
     let rule = choose_rule(&places, model, axes)?;
-    if let Scheme::Text | Scheme::AllAsText(_) = rule.scheme {
+    if rule.is_for_text_alone() || matches!(rule.scheme, Scheme::AllAsText(_)) {
         built?;
     }
     let keys = Keys::new(&places, stated, rule, model)?;

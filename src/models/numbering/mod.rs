@@ -82,3 +82,10 @@ const fn rule(summary: &'static str, scheme: Scheme, keys: &'static [(&'static s
         switch: None,
     }
 }
+
+impl Rule {
+    /// Whether it turns images and video away.
+    pub fn is_for_text_alone(&self) -> bool {
+        matches!(self.scheme, Scheme::Text)
+    }
+}
