@@ -57,17 +57,20 @@ mod operand;
 mod ops;
 mod pairing;
 pub mod positions;
+mod query_scale;
 pub mod rotary_emb;
 mod rotation;
 
 pub use config::{ConfigReader, Note, NoteKind, Origin, RopeConfig, RopeParameters, Setting};
 pub use convention::{Direction, RotarySlice, Tower};
 pub use embedding::*;
-pub use frequencies::{AxialLayout, Frequencies, MropeLayout};
+pub use error::{Error, ErrorKind, Result};
+pub use frequencies::{AxialLayout, Frequencies, FrequencyKey, MropeLayout};
 pub use layout::HeadLayout;
 pub use operand::*;
 pub use ops::KernelPath;
 pub use pairing::Pairing;
+pub use query_scale::QueryScale;
 pub use rotation::Rotation;
 
 /// Runs the snippets of the manual as tests.

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::limits::{MAX_HEAD_DIM, MAX_LAYERS};
 use super::report::Origin;
 use super::value::{MAX_WHOLE, printable, quote};
 
@@ -45,7 +46,8 @@ impl Field<'_> {
             Origin::Default => "the model's default ",
             _ => "",
         };
-        Error::Msg(format!("{default}{} {complaint}", self.path)).bt()
+        let message = format_args!("{default}{} {complaint}", self.path);
+        Error::new(ErrorKind::BadValue, message)
     }
 
     pub fn must_be(&self, rule: impl Display) -> Error {
@@ -66,7 +68,15 @@ impl Field<'_> {
     pub fn whole(&self, min: usize, max: usize) -> Result<usize> {
         let allowed = |x: &f64| x.fract() == 0.0 && (min as f64..=max as f64).contains(x);
         let number = self.value.as_f64().filter(allowed).map(|x| x as usize);
-        number.ok_or_else(|| self.must_be(format_args!("a whole number from {min} to {max}")))
+        number.ok_or_else(|| {
+            let is_limit =
+                matches!(max, MAX_HEAD_DIM | MAX_LAYERS) && self.value.as_f64() > Some(max as f64);
+            let error = self.must_be(format_args!("a whole number from {min} to {max}"));
+            match is_limit {
+                true => error.with_kind(ErrorKind::Limit),
+                false => error,
+            }
+        })
     }
 
     /// A size or length.
@@ -97,9 +107,8 @@ impl Field<'_> {
             .ok_or_else(|| self.must_be("a list"))?;
         if items.len() > max_len {
             let got = items.len();
-            return Err(self.error(format_args!(
-                "may have at most {max_len} entries, got {got}"
-            )));
+            let rule = format_args!("may have at most {max_len} entries, got {got}");
+            return Err(self.error(rule).with_kind(ErrorKind::Limit));
         }
         let item = |(index, value)| Field {
             value: Cow::Borrowed(value),

@@ -14,7 +14,7 @@ use super::report::{Note, NoteKind};
 use super::resolve::build::{Built, build};
 use super::resolve::choose::choose;
 use super::resolve::usage::Usage;
-use super::stated::{Layers, Stated, Unread};
+use super::stated::{GrowingScale, Layers, Stated, Unread};
 use super::value::quote;
 
 /// A file and its overrides. An override can change the classes, so each runs all steps afresh.
@@ -42,6 +42,7 @@ pub struct BuiltModel {
     pub model_type: Option<&'static str>,
     pub layers: Layers,
     pub classes: Vec<BuiltClass>,
+    pub growing_scale: Option<GrowingScale>,
     pub notes: Vec<Note>,
 }
 
@@ -79,6 +80,7 @@ impl Request {
             model_type: stated.model_type,
             layers: stated.layers,
             classes,
+            growing_scale: stated.growing_scale,
             notes,
         })
     }

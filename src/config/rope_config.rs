@@ -13,11 +13,13 @@ use super::parameters::RopeParameters;
 use super::report::{Note, Setting};
 use super::request::{BuiltClass, BuiltModel, Request};
 use super::resolve::build::Built;
+use super::stated::UnrotatedLayer;
 use super::value::printable;
 use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
 use crate::frequencies::Spec;
 use crate::positions::Numbering;
-use crate::{Frequencies, Pairing};
+use crate::query_scale::LayerScale;
+use crate::{Frequencies, FrequencyKey, Pairing, QueryScale};
 
 /// A model's rotation, resolved and checked. Cheap to clone.
 ///
@@ -44,6 +46,16 @@ pub struct RopeConfig {
     request: Arc<Request>,
     model: Arc<BuiltModel>,
     only: Selection,
+    scale: ScaleState,
+}
+
+/// Whether the caller holds the config's scale on q.
+#[derive(Clone, Copy, PartialEq)]
+enum ScaleState {
+    NotTaken,
+    Taken,
+    /// An override has changed the scale since it was taken.
+    Outdated,
 }
 
 /// The layers that a config has been narrowed to.
@@ -79,6 +91,7 @@ impl RopeConfig {
             model: Arc::new(request.run()?),
             request: Arc::new(request),
             only: Selection::default(),
+            scale: ScaleState::NotTaken,
         })
     }
 }
@@ -134,13 +147,79 @@ impl RopeConfig {
     }
 
     fn change(self, edit: impl FnOnce(&mut Overrides)) -> Result<Self> {
-        let mut request = Arc::unwrap_or_clone(self.request);
+        let mut request = Request::clone(&self.request);
         edit(&mut request.overrides);
-        let only = self.only;
-        Ok(Self {
-            only,
+        let mut changed = Self {
+            only: self.only.clone(),
+            scale: self.scale,
             ..Self::run(request)?
-        })
+        };
+        if self.scale == ScaleState::Taken && changed.query_scale() != self.query_scale() {
+            changed.scale = ScaleState::Outdated;
+        }
+        Ok(changed)
+    }
+}
+
+/// The scale on q.
+impl RopeConfig {
+    /// Returns the config and its [`QueryScale`], which attention then has to apply.
+    ///
+    /// An embedding can be built only from the returned config, unless the scale is 1. Take it
+    /// after any overrides, since they can change it.
+    pub fn take_query_scale(self) -> Result<(Self, QueryScale)> {
+        let taken = self.query_scale()?;
+        let scale = ScaleState::Taken;
+        Ok((Self { scale, ..self }, taken))
+    }
+
+    fn query_scale(&self) -> Result<QueryScale> {
+        let growing = self.model.growing_scale.as_ref();
+        let in_layer = |factor, is_rotated: bool| LayerScale {
+            factor,
+            growth: growing
+                .filter(|scale| !(is_rotated && scale.is_for_unrotated_only))
+                .map(|scale| scale.growth),
+        };
+        let factor = |class: &BuiltClass| class.rotation.softmax_scale_factor;
+        let usual = self.classes().next().map_or(1.0, factor);
+        if self.layer_count().is_none() && self.classes().any(|class| factor(class) != usual) {
+            bail!(
+                ChoiceNeeded: "the scale on q differs between layer types, and the config does not say \
+                 which layer has which: state that with RopeConfig::with_layer_types"
+            )
+        }
+        let mut layers = vec![in_layer(usual, false); self.layer_count().unwrap_or(0)];
+        for class in &self.model.classes {
+            for &layer in &class.layers {
+                layers[layer] = in_layer(factor(class), true);
+            }
+        }
+        Ok(QueryScale::new(layers, in_layer(usual, true)))
+    }
+
+    /// Fails if attention would lack the scale on q, or have one from before an override.
+    pub(crate) fn check_scale_is_taken(&self) -> Result<()> {
+        let what = match self.scale {
+            ScaleState::Taken => return Ok(()),
+            ScaleState::Outdated => bail!(
+                ChoiceNeeded: "an override has changed the scale on q since it was taken: call \
+                 `take_query_scale` after the overrides"
+            ),
+            ScaleState::NotTaken => {
+                match (self.query_scale()?.constant(), &self.model.growing_scale) {
+                    (Some(1.0), _) => return Ok(()),
+                    (Some(factor), _) => format!("by {factor:.4}"),
+                    (None, Some(growing)) => format!("by its position ({})", growing.path),
+                    (None, None) => "by a factor for each layer".to_owned(),
+                }
+            }
+        };
+        bail!(
+            ChoiceNeeded: "this model also scales q {what}, which the rotation does not do: add \
+             `let (config, scale) = config.take_query_scale()?;` before this call, and \
+             `let q = scale.apply(&q, layer, positions)?;` on the whole of q in each attention layer"
+        )
     }
 }
 
@@ -186,8 +265,8 @@ impl RopeConfig {
         Ok(self.spec()?.max_position_embeddings)
     }
 
-    /// The frequencies for a sequence whose largest position is `seq_len - 1`. Only `dynamic`
-    /// and `longrope` depend on it.
+    /// The frequencies for a sequence whose largest position is `seq_len - 1`.
+    /// [`frequency_key`](Self::frequency_key) says which lengths differ.
     pub fn frequencies(&self, seq_len: usize) -> Result<Frequencies> {
         Ok(self.spec()?.frequencies(seq_len))
     }
@@ -218,12 +297,12 @@ impl RopeConfig {
     fn rotation(&self) -> Result<&Built> {
         let mut classes = self.classes();
         let Some(first) = classes.next() else {
-            bail!("none of the layers of this config is rotated")
+            bail!(NoRotation: "none of the layers of this config is rotated")
         };
         if classes.any(|class| class.rotation.spec != first.rotation.spec) {
             let names: Vec<_> = self.classes().map(label).collect();
             bail!(
-                "this config has several rotations ({}): choose a layer type with \
+                ChoiceNeeded: "this config has several rotations ({}): choose a layer type with \
                  RopeConfig::for_layer_type, or use LayerEmbeddings",
                 names.join(", ")
             )
@@ -269,6 +348,63 @@ impl RopeConfig {
     /// The number of layers, rotated or not, if the config says which layer has which rotation.
     pub fn layer_count(&self) -> Option<usize> {
         self.model.layers.count
+    }
+
+    /// The number of draft layers for multi-token prediction, such as DeepSeek V3's. They follow
+    /// the others, and rotate as they do. It is 0 where attention layers differ in their rotation.
+    pub fn draft_layer_count(&self) -> usize {
+        let is_uniform = self.spec().is_ok() && self.model.layers.unrotated_attention.is_empty();
+        let is_whole =
+            self.classes().count() == self.narrowed(Selection::default()).classes().count();
+        match is_uniform && is_whole {
+            true => self.model.layers.draft_count,
+            false => 0,
+        }
+    }
+
+    /// Names the frequencies of all layers at this sequence length.
+    pub fn frequency_key(&self, seq_len: usize) -> FrequencyKey {
+        // No regime falls as the length grows, so the sum changes if any does.
+        let regimes = self
+            .classes()
+            .map(|class| class.rotation.spec.regime(seq_len));
+        FrequencyKey(regimes.fold(0, usize::wrapping_add))
+    }
+
+    /// The number of heads of q, if the file states it.
+    pub(crate) fn head_count(&self) -> Option<usize> {
+        self.model.layers.head_count
+    }
+
+    /// Fails if one embedding for the selected layers would rotate some that the model does not.
+    pub(crate) fn check_every_layer_rotates(&self) -> Result<()> {
+        let Selection { layer_type, layer } = &self.only;
+        let is_selected = |unrotated: &&UnrotatedLayer| {
+            layer.is_none() && (layer_type.is_none() || unrotated.layer_type == *layer_type)
+        };
+        let Some(first) = self
+            .model
+            .layers
+            .unrotated_attention
+            .iter()
+            .find(is_selected)
+        else {
+            return Ok(());
+        };
+        if self.classes().next().is_none() {
+            bail!(NoRotation: "none of the layers of this config is rotated")
+        }
+        let example = match (first.index, &first.layer_type) {
+            (Some(index), _) => format!("layer {index}"),
+            (None, name) => format!(
+                "those of type {}",
+                printable(name.as_deref().unwrap_or(FULL))
+            ),
+        };
+        bail!(
+            ChoiceNeeded: "this model does not rotate some of its attention layers, such as {example}: use \
+             `LayerEmbeddings::new(&config, &device)?`, which gives each layer its own rotation"
+        )
     }
 
     /// The indices of the layers that are rotated.
@@ -335,7 +471,7 @@ impl RopeConfig {
         }
         let shown = printable(name);
         if layers.unrotated_types.iter().any(|known| known == name) {
-            bail!("layers of type {shown} are not rotated in this model")
+            bail!(NoRotation: "layers of type {shown} are not rotated in this model")
         }
         let is_untyped = rotated.is_empty() || rotated.len() < classes.len();
         if is_untyped {
@@ -391,6 +527,7 @@ impl PartialEq for RopeConfig {
             (&class.layer_type, &class.layers, spec, softmax_scale_factor)
         }
         self.layer_count() == other.layer_count()
+            && self.query_scale().ok() == other.query_scale().ok()
             && self.classes().map(facts).eq(other.classes().map(facts))
     }
 }

@@ -10,12 +10,14 @@ use super::keys::Key;
 use super::report::Origin;
 use super::resolve::usage::Usage;
 use crate::convention::Rules;
+use crate::query_scale::Growth;
 
 pub struct Stated<'a> {
     /// The model whose conventions are followed.
     pub model_type: Option<&'static str>,
     pub layers: Layers,
     pub classes: Vec<LayerClass<'a>>,
+    pub growing_scale: Option<GrowingScale>,
     /// Values that look as if they bear on the rotation. Each gets a note unless it is chosen.
     pub unread: Vec<Unread<'a>>,
     /// What the front end has used and noted.
@@ -28,8 +30,31 @@ pub struct Layers {
     /// `None` if the file does not say which layer is in which class.
     pub count: Option<usize>,
     pub unrotated_types: Vec<String>,
+    /// The unrotated layers that have softmax self-attention, where a port would rotate by mistake.
+    pub unrotated_attention: Vec<UnrotatedLayer>,
+    /// The layers for multi-token prediction, which follow those that `count` counts.
+    pub draft_count: usize,
+    /// The number of heads of q, if the file states it.
+    pub head_count: Option<usize>,
     /// Pairs of another name for a layer type, and the name that its classes have.
     pub synonyms: Vec<(&'static str, &'static str)>,
+}
+
+#[derive(Debug)]
+pub struct UnrotatedLayer {
+    /// `None` for a type whose layers the file does not list.
+    pub index: Option<usize>,
+    pub layer_type: Option<String>,
+}
+
+/// A scale on q that grows with the position.
+#[derive(Clone, Debug)]
+pub struct GrowingScale {
+    pub growth: Growth,
+    /// Whether the rotated layers are exempt, as in Llama 4.
+    pub is_for_unrotated_only: bool,
+    /// The key that asks for it.
+    pub path: String,
 }
 
 /// Layers of one type that rotate alike.

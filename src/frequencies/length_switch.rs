@@ -28,11 +28,6 @@ impl<T: PartialEq> LengthSwitch<T> {
         }
     }
 
-    /// The threshold, if the value changes there.
-    pub fn switches_at(&self) -> Option<usize> {
-        (self.short != self.long).then_some(self.threshold)
-    }
-
     /// 1 where the value differs from that of a short sequence, and otherwise 0.
     pub fn regime(&self, seq_len: usize) -> usize {
         usize::from(seq_len > self.threshold && self.short != self.long)

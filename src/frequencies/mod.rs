@@ -131,6 +131,15 @@ impl Frequencies {
     }
 }
 
+/// Names the frequencies that one model gives to a sequence of some length.
+///
+/// Two requests may share cached keys only if their values are equal, so a prefix cache hashes it
+/// with the tokens. It is the same at every length unless the rope type is `dynamic`, `longrope` or
+/// `stepped_ntk`, or the file has other factors for long sequences. Compare only values that come
+/// from the same config or embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FrequencyKey(pub(crate) usize);
+
 /// The unscaled frequencies `theta^(-2i / dim)`. An odd `dim` is rounded up to whole pairs.
 pub(crate) fn geometric(theta: f64, dim: usize) -> Vec<f64> {
     let frequency = |channel| theta.powf(-(channel as f64) / dim as f64);

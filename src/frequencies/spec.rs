@@ -38,15 +38,6 @@ impl Spec {
         self.regime(usize::MAX) != 0
     }
 
-    /// The length past which LongRoPE changes the rotation.
-    pub fn switches_at(&self) -> Option<usize> {
-        let divisors = self.scalings.iter().find_map(|scaling| match scaling {
-            Scaling::LongRope(long_rope) => long_rope.divisors.switches_at(),
-            _ => None,
-        });
-        divisors.or(self.attention_factor.switches_at())
-    }
-
     /// A key that two lengths share when they have the same frequencies; 0 for those of length 1.
     pub fn regime(&self, seq_len: usize) -> usize {
         let regimes = self.scalings.iter().map(|scaling| scaling.regime(seq_len));

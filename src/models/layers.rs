@@ -31,6 +31,17 @@ pub enum Rotated {
     },
 }
 
+impl Rotated {
+    /// Whether the layers that it leaves out have softmax self-attention, and not a recurrence, a
+    /// convolution or cross-attention.
+    pub fn skips_self_attention(self) -> bool {
+        !matches!(
+            self,
+            Self::Listed(..) | Self::Unlisted(..) | Self::ByBlockTypes
+        )
+    }
+}
+
 /// What a layer type makes of parameters that name no type.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flat {

@@ -23,7 +23,7 @@ mod when;
 
 pub use containers::{Container, Part, TEXT_KEYS};
 pub use generic::*;
-pub use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated};
+pub use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated, full_if};
 pub use row::{Blocks, Channels, Family, Head, Switch, Then};
 pub use shared::COMMON_CASES;
 pub use untyped::{ADDED_TYPES, PARAMS, SIGNATURES};

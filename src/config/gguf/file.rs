@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek};
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 use serde_json::Value;
 
 use super::header::Header;
@@ -32,9 +32,9 @@ impl GgufFile {
         let parts = parts.into_iter();
         let is_alone = parts.size_hint().1 == Some(1);
         for (index, mut part) in parts.enumerate() {
-            let in_part = |error| match is_alone {
+            let in_part = |error: Error| match is_alone {
                 true => error,
-                false => Error::msg(format!("in file {} of those given, {error}", index + 1)),
+                false => error.after(format_args!("in file {} of those given,", index + 1)),
             };
             let header = Header::read(&mut part).map_err(in_part)?;
             let (number, count) = place_in_split(&header).map_err(in_part)?;
@@ -90,7 +90,7 @@ impl GgufFile {
         }
         if field(&self.header, "general.type").is_some_and(|kind| *kind.value == "adapter") {
             bail!(
-                "general.type is \"adapter\", and an adapter's file does not state a rotation: pass \
+                UnknownModel: "general.type is \"adapter\", and an adapter's file does not state a rotation: pass \
                  the GGUF file of its base model, or that model's config.json"
             )
         }
@@ -163,7 +163,8 @@ impl<'a> Keys<'a, '_> {
     }
 
     pub fn missing(&self, key: &str) -> Error {
-        Error::msg(format!("{}.{key} is missing", printable(self.prefix)))
+        let prefix = printable(self.prefix);
+        Error::new(ErrorKind::BadValue, format!("{prefix}.{key} is missing"))
     }
 
     /// A factor, unless it is 1 and so changes nothing.
@@ -187,9 +188,12 @@ impl<'a> Keys<'a, '_> {
 }
 
 fn holds_no_rotation(evidence: std::fmt::Arguments) -> Error {
-    Error::msg(format!(
-        "{evidence}, so this GGUF file holds weights but does not state their rotation: pass the model's config.json"
-    ))
+    Error::new(
+        ErrorKind::UnknownModel,
+        format!(
+            "{evidence}, so this GGUF file holds weights but does not state their rotation: pass the model's config.json"
+        ),
+    )
 }
 
 /// The number of this part, counted from 1, and the number of parts.

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use half::{bf16, f16};
 use serde_json::{Map, Value};
 
@@ -144,7 +144,7 @@ impl<R: Read + Seek> Bytes<R> {
             let start = self.position;
             let key = self.text("the length of a key")?;
             let name = printable(&key);
-            let in_key = |error| crate::error::Error::msg(format!("{name}: {error}"));
+            let in_key = |error: Error| error.after(format_args!("{name}:"));
             let kind = self.u32().map_err(in_key)?;
             let value_start = self.position;
             self.skip_value(kind, 0).map_err(in_key)?;
@@ -199,7 +199,7 @@ impl<R: Read + Seek> Bytes<R> {
         let rank = u64::from(self.u32()?);
         if rank > MAX_RANK {
             let name = printable(&name);
-            bail!("the tensor {name} may have at most {MAX_RANK} dimensions, got {rank}")
+            bail!(Limit: "the tensor {name} may have at most {MAX_RANK} dimensions, got {rank}")
         }
         let mut elements = 1u64;
         for _ in 0..rank {
@@ -279,7 +279,7 @@ impl<R: Read + Seek> Bytes<R> {
     /// The type and number of an array's items, for all of which there is room.
     fn array_start(&mut self, depth: usize) -> Result<(u32, u64)> {
         if depth == MAX_NESTING {
-            bail!("arrays may be nested {MAX_NESTING} deep, got more")
+            bail!(Limit: "arrays may be nested {MAX_NESTING} deep, got more")
         }
         let (kind, len) = (self.u32()?, self.length()?);
         self.check_room(len.saturating_mul(self.least_size(kind)?))?;
@@ -311,7 +311,7 @@ impl<R: Read + Seek> Bytes<R> {
     fn count(&mut self, what: &str, max: u64) -> Result<u64> {
         match self.length()? {
             count if count <= max => Ok(count),
-            count => bail!("{what} in a GGUF file may be at most {max}, got {count}"),
+            count => bail!(Limit: "{what} in a GGUF file may be at most {max}, got {count}"),
         }
     }
 
@@ -350,7 +350,7 @@ impl<R: Read + Seek> Bytes<R> {
         let end = self.position.saturating_add(bytes);
         self.check_within_file(end)?;
         if end > MAX_HEADER_BYTES {
-            bail!("a GGUF header may take {MAX_HEADER_BYTES} bytes, got one of at least {end}")
+            bail!(Limit: "a GGUF header may take {MAX_HEADER_BYTES} bytes, got one of at least {end}")
         }
         Ok(())
     }

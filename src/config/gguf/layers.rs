@@ -16,6 +16,8 @@ const SLIDING_PATTERN: &str = "attention.sliding_window_pattern";
 pub(super) struct LayerFlags {
     pub slides: Vec<bool>,
     pub is_rotated: Vec<bool>,
+    /// Whether it has softmax self-attention.
+    pub has_attention: Vec<bool>,
 }
 
 impl LayerFlags {
@@ -38,11 +40,19 @@ impl LayerFlags {
             }
         };
         let mut is_rotated = vec![true; slides.len()];
+        let mut has_attention = is_rotated.clone();
         for &rule in row.unrotated {
             let by_rule = rotated(keys, rule, &slides, has_window)?;
-            (is_rotated.iter_mut().zip(by_rule)).for_each(|(flag, by_rule)| *flag &= by_rule);
+            for (layer, rotates) in by_rule.into_iter().enumerate() {
+                is_rotated[layer] &= rotates;
+                has_attention[layer] &= rotates || rule.skips_self_attention();
+            }
         }
-        Ok(Self { slides, is_rotated })
+        Ok(Self {
+            slides,
+            is_rotated,
+            has_attention,
+        })
     }
 }
 

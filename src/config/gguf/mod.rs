@@ -15,13 +15,15 @@ use crate::error::{Result, bail};
 
 use super::field::Field;
 use super::keys::THETA;
+use super::limits::MAX_LAYERS;
 use super::overrides::Overrides;
 use super::report::NoteKind;
 use super::request::Source;
 use super::resolve::usage::Usage;
-use super::stated::{LayerClass, Layers, Stated, Unread};
+use super::stated::{LayerClass, Layers, Stated, Unread, UnrotatedLayer};
 use super::value::{printable, quote};
 use crate::convention::{FULL, SLIDING, Tower};
+use crate::models::full_if;
 use crate::models::gguf::{self as architectures, Architecture, Scaling};
 use file::{GgufFile, Keys};
 use layers::LayerFlags;
@@ -37,7 +39,7 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     let (architecture, usage) = (file.architecture()?, Usage::new("llama.cpp"));
     let (model_type, row) = find_row(&architecture, overrides)?;
     if overrides.tower == Some(Tower::Vision) {
-        bail!("a GGUF file states no rotation of a vision tower: read the model's config.json")
+        bail!(Unsupported: "a GGUF file states no rotation of a vision tower: read the model's config.json")
     }
     let keys = Keys {
         file,
@@ -77,6 +79,26 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     }
     classes.sort_by_key(|class| class.layers[0]);
 
+    let mut is_missed = flags.has_attention.clone();
+    for &layer in classes.iter().flat_map(|class| &class.layers) {
+        is_missed[layer] = false;
+    }
+    let unrotated = |layer: usize| UnrotatedLayer {
+        index: Some(layer),
+        layer_type: has_types.then(|| full_if(!flags.slides[layer]).to_owned()),
+    };
+    let missed = (0..is_missed.len()).filter(|&layer| is_missed[layer]);
+    let count = |key| keys.get(key)?.whole(0, MAX_LAYERS).ok();
+    let draft_count = count("nextn_predict_layers").filter(|_| !row.is_all_drafts);
+    let layers = Layers {
+        count: Some(flags.slides.len()),
+        unrotated_types,
+        unrotated_attention: missed.map(unrotated).collect(),
+        draft_count: draft_count.unwrap_or(0),
+        head_count: count("attention.head_count"),
+        synonyms: Vec::new(),
+    };
+
     // It tells how the model was trained, and only Granite's rotation depends on it.
     keys.take("rope.scaling.finetuned");
     if keys.get(BASE).is_none() && !parameters.has(THETA) {
@@ -92,12 +114,9 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     let unread = file.rope_fields().map(|field| Unread::new(field, reason));
     Ok(Stated {
         model_type,
-        layers: Layers {
-            count: Some(flags.slides.len()),
-            unrotated_types,
-            synonyms: Vec::new(),
-        },
+        layers,
         classes,
+        growing_scale: None,
         unread: unread.collect(),
         usage,
     })
@@ -114,7 +133,7 @@ fn find_row(
     if overrides.convention.is_some() {
         let got = printable(name);
         bail!(
-            "the convention for a GGUF file must be a known architecture with RoPE, got \"{got}\""
+            UnknownModel: "the convention for a GGUF file must be a known architecture with RoPE, got \"{got}\""
         )
     }
     if overrides.pairing.is_some() {
@@ -123,11 +142,11 @@ fn find_row(
     let (path, name) = (&architecture.path, quote(&architecture.value));
     match architectures::why_refused(architecture.text()?) {
         Some(why) => bail!(
-            "{path} {name} {why}. If you know that this file has a plain RoPE, state its pairing \
+            Unsupported: "{path} {name} {why}. If you know that this file has a plain RoPE, state its pairing \
              with ConfigReader::pairing"
         ),
         None => bail!(
-            "{path} {name} is unknown, and a GGUF file does not say which channels pair up. Find \
+            UnknownModel: "{path} {name} is unknown, and a GGUF file does not say which channels pair up. Find \
              its rope type in llama.cpp, where NORM is Pairing::Interleaved and NEOX is \
              Pairing::HalfSplit, and state that with ConfigReader::pairing"
         ),
@@ -146,7 +165,7 @@ fn check_default_base(keys: &Keys, row: &Architecture) -> Result<()> {
     };
     if let Some(stray) = keys.file.rope_fields().find(is_stray_base) {
         bail!(
-            "{key} is missing, and {} is {}: set rope_theta with ConfigReader::parameters",
+            ChoiceNeeded: "{key} is missing, and {} is {}: set rope_theta with ConfigReader::parameters",
             stray.path,
             quote(&stray.value)
         )

@@ -9,6 +9,7 @@ use super::tower_config::TowerConfig;
 use crate::config::limits::MAX_CLASSES;
 use crate::config::report::NoteKind;
 use crate::config::resolve::scaling::is_parameter;
+use crate::config::stated::UnrotatedLayer;
 use crate::config::value::printable;
 use crate::convention::{FULL, SLIDING};
 
@@ -29,6 +30,7 @@ pub struct Classes<'a> {
     pub layer_count: Option<usize>,
     pub rotated: Vec<Class>,
     pub unrotated_types: Vec<String>,
+    pub unrotated_attention: Vec<UnrotatedLayer>,
     /// The stated parameter objects that are keyed by layer type.
     pub nested: Vec<Section<'a>>,
 }
@@ -44,6 +46,7 @@ impl<'a> Classes<'a> {
             layer_count: None,
             rotated: Vec::new(),
             unrotated_types: Vec::new(),
+            unrotated_attention: Vec::new(),
             nested,
         };
         let mut declared = all.declared_types(config);
@@ -84,7 +87,6 @@ impl<'a> Classes<'a> {
         if all.rotated.is_empty() && all.nested.is_empty() {
             all.rotated.push(Class::default());
         }
-        all.remind_of_unrotated_layers(config);
         Ok(all)
     }
 
@@ -116,6 +118,16 @@ impl<'a> Classes<'a> {
                 self.unrotated_types.push(name.clone());
             }
         }
+        let has_attention = match &layer_type {
+            Some(name) if WITHOUT_ATTENTION.contains(&name.as_str()) => false,
+            _ => !layer.is_skipped || config.family.rotated.skips_self_attention(),
+        };
+        let is_in_use = index.is_some() || self.layer_count.is_none();
+        if !is_rotated && has_attention && is_in_use {
+            let layer_type = layer_type.clone();
+            self.unrotated_attention
+                .push(UnrotatedLayer { index, layer_type });
+        }
         let is_alike = |class: &&mut Class| {
             let (ours, theirs) = (values(&layer.own_values), values(&class.own_values));
             class.layer_type == layer_type && ours.eq(theirs)
@@ -135,7 +147,7 @@ impl<'a> Classes<'a> {
             }
         }
         if self.rotated.len() + self.unrotated_types.len() > MAX_CLASSES {
-            bail!("layer_types and per-layer values may make at most {MAX_CLASSES} kinds of layer")
+            bail!(Limit: "layer_types and per-layer values may make at most {MAX_CLASSES} kinds of layer")
         }
         Ok(())
     }
@@ -174,16 +186,6 @@ impl<'a> Classes<'a> {
                 let (known, got) = (known.join(" or "), printable(name));
                 bail!("layer_types must hold {known} for this model, got {got}")
             }
-        }
-    }
-
-    fn remind_of_unrotated_layers(&self, config: &TowerConfig) {
-        let rotated: usize = self.rotated.iter().map(|class| class.layers.len()).sum();
-        if let Some(count) = self.layer_count.filter(|&count| rotated < count) {
-            let message = format!("only {rotated} of the {count} layers are rotated");
-            config
-                .usage
-                .note(NoteKind::Reminder, "layer_types", message);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! JSON as Python writes it.
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 use jiter::{Jiter, JiterError, Peek};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -22,7 +22,7 @@ impl Document {
         }
         if json.len() > MAX_BYTES {
             let (limit, got) = (MAX_BYTES >> 20, json.len());
-            bail!("a config may be at most {limit} MiB, got {got} bytes or more")
+            bail!(Limit: "a config may be at most {limit} MiB, got {got} bytes or more")
         }
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         if let Err(error) = std::str::from_utf8(json) {
@@ -46,14 +46,14 @@ impl Document {
             }
             Err(Failure::Limit(limit, what)) => {
                 let position = builder.jiter.current_position();
-                bail!("a config may have at most {limit} {what}, got more at {position}")
+                bail!(Limit: "a config may have at most {limit} {what}, got more at {position}")
             }
         }
     }
 
     pub fn from_value(value: &Value) -> Result<Self> {
         if is_deeper_than(MAX_DEPTH, value) {
-            bail!("a config may have at most {MAX_DEPTH} levels of nesting, got more")
+            bail!(Limit: "a config may have at most {MAX_DEPTH} levels of nesting, got more")
         }
         let Some(mut root) = value.as_object().cloned() else {
             bail!("a config must be a JSON object, got {}", quote(value))
@@ -67,7 +67,8 @@ impl Document {
     pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T> {
         serde_path_to_error::deserialize(&self.root).map_err(|error| {
             let name = std::any::type_name::<T>();
-            Error::msg(format!("the config is not a {name}: {error}"))
+            let message = format_args!("the config is not a {name}: {error}");
+            Error::new(ErrorKind::BadValue, message)
         })
     }
 }

@@ -1,6 +1,6 @@
 //! What the keys of a file show of its model, where its `model_type` is missing, unknown or added.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 use super::section::Section;
 use super::vocabulary::{Purpose, Topic, has_word, is_another_part, is_familiar, lists};
@@ -193,8 +193,11 @@ pub fn unknown_wrapper(doubt: &str, inner: &[InnerTower]) -> Error {
         ),
         _ => "pass the object of the one that you need alone".to_owned(),
     };
-    Error::msg(format!(
-        "{doubt}. Inside it, {}. If the code around that leaves its rotation as it is, {remedy}",
-        named.collect::<Vec<_>>().join(", and ")
-    ))
+    Error::new(
+        ErrorKind::UnknownModel,
+        format!(
+            "{doubt}. Inside it, {}. If the code around that leaves its rotation as it is, {remedy}",
+            named.collect::<Vec<_>>().join(", and ")
+        ),
+    )
 }

@@ -23,6 +23,7 @@ mod vocabulary;
 
 use crate::error::Result;
 
+use super::limits::MAX_LAYERS;
 use super::numbering::places::Places;
 use super::overrides::Overrides;
 use super::report::Origin;
@@ -37,6 +38,8 @@ use tower::Located;
 use tower_config::TowerConfig;
 
 const UPSTREAM: &str = "transformers";
+/// The keys that count the layers for multi-token prediction.
+const DRAFT_KEYS: [&str; 2] = ["num_nextn_predict_layers", "mtp_num_hidden_layers"];
 
 /// The source of a config that is built in code, which has Llama's conventions.
 #[derive(Debug)]
@@ -75,15 +78,22 @@ fn gather<'a>(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> 
         }
     }
     let unread = unread::collect(&config, located, &classes)?;
+    let count = |key| config.candidates(key).first()?.whole(0, MAX_LAYERS).ok();
+    let draft_count = DRAFT_KEYS.into_iter().find_map(count).unwrap_or(0);
+    let head_count = count("num_attention_heads");
     let (family, usage) = (config.family, config.usage);
     Ok(Stated {
         model_type: located.model_type,
         layers: Layers {
             count: all.layer_count,
             unrotated_types: all.unrotated_types,
+            unrotated_attention: all.unrotated_attention,
+            draft_count,
+            head_count,
             synonyms: family.synonyms().collect(),
         },
         classes,
+        growing_scale: None,
         unread,
         usage,
     })

@@ -91,13 +91,13 @@ impl<'a> TowerConfig<'a> {
                 Then::Remind(text) => self.usage.note(NoteKind::Reminder, &field.path, text),
                 Then::Refuse(reason) if field.value.is_null() => {
                     bail!(
-                        "{} is missing, which is not supported: {reason}",
+                        Unsupported: "{} is missing, which is not supported: {reason}",
                         field.path
                     )
                 }
                 Then::Refuse(reason) => {
                     bail!(
-                        "{} = {} is not supported: {reason}",
+                        Unsupported: "{} = {} is not supported: {reason}",
                         field.path,
                         quote(&field.value)
                     )
@@ -156,7 +156,7 @@ impl<'a> TowerConfig<'a> {
                 let mut places = self.parameters.iter().chain([&self.section]);
                 match places.find_map(|section| section.entry("rope_theta")) {
                     Some(theta) if theta.value.is_null() => {
-                        return Err(theta.error("is null, so this model does not use RoPE"));
+                        bail!(NoRotation: "{} is null, so this model does not use RoPE", theta.path)
                     }
                     _ => return Ok(()),
                 }
@@ -168,7 +168,7 @@ impl<'a> TowerConfig<'a> {
             _ => return Ok(()),
         };
         let path = self.section.path_of(key);
-        bail!("this model uses RoPE only when {path} is {on}, got {got}")
+        bail!(NoRotation: "this model uses RoPE only when {path} is {on}, got {got}")
     }
 }
 
@@ -181,7 +181,7 @@ fn stated_parameters<'a>(tower: &Section<'a>) -> Result<Vec<Section<'a>>> {
         .collect();
     if let Some(large) = stated.iter().find(|s| s.object.len() > MAX_PARAMETERS) {
         let (path, got) = (&large.path, large.object.len());
-        bail!("{path} may have at most {MAX_PARAMETERS} keys, got {got}")
+        bail!(Limit: "{path} may have at most {MAX_PARAMETERS} keys, got {got}")
     }
     Ok(stated)
 }

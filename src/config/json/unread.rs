@@ -112,7 +112,7 @@ impl<'a> List<'a, '_> {
         if self.all.len() == MAX_ROPE_KEYS {
             let path = &unread.field.path;
             bail!(
-                "a config may have at most {MAX_ROPE_KEYS} rope and size keys, got more at {path}"
+                Limit: "a config may have at most {MAX_ROPE_KEYS} rope and size keys, got more at {path}"
             )
         }
         self.all.push(unread);

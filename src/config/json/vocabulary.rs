@@ -219,7 +219,7 @@ impl<'a> Walk<'a, '_> {
         let path = self.path.clone();
         if self.found.len() == MAX_UNREAD {
             bail!(
-                "a config may have at most {MAX_UNREAD} rope and size keys in objects that its \
+                Limit: "a config may have at most {MAX_UNREAD} rope and size keys in objects that its \
                  model does not read, got more at {path}"
             )
         }

@@ -9,7 +9,7 @@ use super::scaling::{self, Base, RopeType, Scaled};
 use crate::config::field::Field;
 use crate::config::keys::*;
 use crate::config::limits::MAX_HEAD_DIM;
-use crate::config::report::{NoteKind, Origin, Setting};
+use crate::config::report::{Origin, Setting};
 use crate::config::value::quote;
 use crate::convention::{Axes, Direction, RotarySlice, Width};
 use crate::frequencies::Spec;
@@ -85,7 +85,6 @@ pub fn build(mut choices: Choices) -> Result<Built> {
         scalings: scaled.scalings,
         attention_factor: scaled.attention_factor,
     };
-    remind_port(&choices, &spec, scaled.softmax_scale_factor);
     let settings = choices.into_settings();
     spec.check_range()
         .map_err(|error| out_of_range(&settings, error))?;
@@ -143,31 +142,6 @@ fn refuse_scaling_without_type(choices: &Choices) -> Result<()> {
              the file or with ConfigReader::parameters",
             quote(&field.value)
         ))),
-    }
-}
-
-/// What attention has to do besides the rotation, and would get wrong in silence.
-fn remind_port(choices: &Choices, spec: &Spec, softmax_scale_factor: f64) {
-    if softmax_scale_factor != 1.0 {
-        let key = choices
-            .peek("mscale_all_dim")
-            .map_or(ROPE_TYPE.to_owned(), |field| field.path);
-        let message = format_args!(
-            "attention has to multiply its softmax scale by RopeConfig::softmax_scale_factor, which \
-             is {softmax_scale_factor:.4}"
-        );
-        choices.usage.note(NoteKind::Reminder, &key, message);
-    }
-    if let Some(length) = spec.switches_at() {
-        let long = ["long_factor", LONG_DIVISORS, "long_mscale"]
-            .into_iter()
-            .find_map(|key| choices.peek(key));
-        let message = format_args!(
-            "the rotation changes once a sequence is longer than {length} tokens: prefill its cache \
-             again there, as transformers' generate does, or keep one rotation with RotaryEmbedding::pinned"
-        );
-        let key = long.map_or(ROPE_TYPE.to_owned(), |field| field.path);
-        choices.usage.note(NoteKind::Reminder, &key, message);
     }
 }
 
@@ -233,8 +207,6 @@ fn out_of_range(settings: &[Setting], error: Error) -> Error {
     let suspects: Vec<_> = suspects
         .map(|s| format!("{} = {}", s.source, quote(&s.value)))
         .collect();
-    Error::msg(format!(
-        "the scaling is out of range with {}: {error}",
-        suspects.join(", ")
-    ))
+    let suspects = suspects.join(", ");
+    error.after(format_args!("the scaling is out of range with {suspects}:"))
 }

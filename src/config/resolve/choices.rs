@@ -1,6 +1,6 @@
 //! The value that counts for each key, and a record of those that were taken.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -156,9 +156,10 @@ impl<'a> Choices<'a> {
                 let name = &rope_type.value;
                 rope_type.error(format_args!("{name} needs {key}, which is missing{remedy}"))
             }
-            _ => Error::msg(format!(
-                "{key} is missing, and this model has no one default{remedy}"
-            )),
+            _ => Error::new(
+                ErrorKind::BadValue,
+                format!("{key} is missing, and this model has no one default{remedy}"),
+            ),
         }
     }
 

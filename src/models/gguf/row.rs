@@ -174,6 +174,16 @@ pub enum Unrotated {
     AllUnlessLayers(usize),
 }
 
+impl Unrotated {
+    /// Whether the layers that it leaves out have softmax self-attention.
+    pub fn skips_self_attention(self) -> bool {
+        !matches!(
+            self,
+            Self::CrossAttention | Self::WithoutKeys | Self::Recurrent(_)
+        )
+    }
+}
+
 impl Architecture {
     pub const HALF: Self = Self {
         pairing: Pairing::HalfSplit,

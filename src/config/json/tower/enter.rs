@@ -49,7 +49,7 @@ impl<'a> Search<'a, '_> {
                 let path = self.at.section.path_of(part.key);
                 if part.is_required {
                     let tower = tower_name(tower);
-                    bail!("this {name} has no {tower} tower: {path} is missing or null")
+                    bail!(NoRotation: "this {name} has no {tower} tower: {path} is missing or null")
                 }
                 self.step_into(Section {
                     object: &EMPTY,

@@ -31,7 +31,7 @@ impl<'a> Search<'a, '_> {
             && !parameters.any(|p| identify::is_axial(&p))
         {
             bail!(
-                "a vision tower needs a known {}, or a rope_type of axial, in rope_parameters or \
+                UnknownModel: "a vision tower needs a known {}, or a rope_type of axial, in rope_parameters or \
                  given to ConfigReader::parameters",
                 self.at.section.path_of("model_type")
             )
@@ -66,7 +66,7 @@ impl<'a> Search<'a, '_> {
                     path => path,
                 };
                 bail!(
-                    "this model keeps its {} tower at {expected}, which gives no head size, while \
+                    ChoiceNeeded: "this model keeps its {} tower at {expected}, which gives no head size, while \
                      {} is in a place that it does not read; if {object} is that tower, pass it alone",
                     tower_name(tower),
                     stray.path,
@@ -123,7 +123,7 @@ impl<'a> Search<'a, '_> {
         let stated = || topics(&section).map(|(_, topic)| topic);
         if stated().all(Topic::is_about_layers) {
             self.refuse_stray_tower(family)?;
-            bail!("this is no model config: {path}, hidden_size and all rope keys are missing")
+            bail!(UnknownModel: "this is no model config: {path}, hidden_size and all rope keys are missing")
         }
         if let Some(doubt) = identify::doubt_about_llama(&section, self.overrides)? {
             return self.finish_as_untyped(&doubt);
@@ -132,7 +132,7 @@ impl<'a> Search<'a, '_> {
         if !is_sized && let Some((_, other)) = section.fields().find(|(key, _)| !is_familiar(key)) {
             self.refuse_stray_tower(family)?;
             bail!(
-                "{path} and the size of a head are missing, and {} is not a key of Llama's, so this \
+                UnknownModel: "{path} and the size of a head are missing, and {} is not a key of Llama's, so this \
                  may be another model. Add its model_type, or else state the size with \
                  ConfigReader::head_dim, if it has Llama's conventions",
                 other.path
@@ -168,7 +168,7 @@ impl<'a> Search<'a, '_> {
     /// Reads a file that no row is known to fit, if the user has stated its rotation.
     pub(super) fn finish_as_stated(mut self, doubt: &str) -> Result<Located<'a>> {
         if let Some(advice) = still_to_state(&self.at.section, self.overrides)? {
-            bail!("{doubt}. {advice}")
+            bail!(UnknownModel: "{doubt}. {advice}")
         }
         self.remind_untyped(format_args!(
             "does not tell how this model rotates, so every layer rotates as stated"

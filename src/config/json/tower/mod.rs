@@ -5,7 +5,7 @@ mod finish;
 
 use std::sync::LazyLock;
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 
 use super::identify::{format_behind, format_of, still_to_state};
 use super::section::Section;
@@ -69,7 +69,7 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
         None => search.stated_type()?,
         Some(name) => match models::find(name) {
             None => bail!(
-                "the convention must be a known model_type, got {:?}",
+                UnknownModel: "the convention must be a known model_type, got {:?}",
                 printable(name)
             ),
             Some((name, _)) if search.enter_model_of_type(name)? => Some(name.to_owned()),
@@ -100,7 +100,7 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
             },
             (Some((name, Known::Refused(reason))), None) => {
                 let path = search.at.section.path_of(search.naming_key());
-                bail!("{path} {name:?} is not supported: {reason}")
+                bail!(Unsupported: "{path} {name:?} is not supported: {reason}")
             }
             (None, None) if name.is_some() => return search.finish_as_unknown(name.as_deref()),
             (None, None) => match search.infer_type()? {
@@ -213,7 +213,6 @@ fn tower_name(tower: Tower) -> &'static str {
 
 fn no_such_tower(model_type: &str, tower: Tower) -> Error {
     let tower = tower_name(tower);
-    Error::msg(format!(
-        "model_type {model_type:?} has no {tower} tower with RoPE"
-    ))
+    let message = format_args!("model_type {model_type:?} has no {tower} tower with RoPE");
+    Error::new(ErrorKind::NoRotation, message)
 }
