@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
+pub use crate::ops::SlotMapping;
 use crate::ops::{Job, Norm};
 
 /// One tensor of a call to [`Rotation::run`](crate::Rotation::run), and what happens to it.
@@ -55,6 +56,7 @@ impl<'a> Operand<'a> {
     pub fn to(mut self, destination: Destination<'a>) -> Self {
         (self.0.dst, self.0.slots) = (Some(destination.tensor), destination.slots);
         (self.0.offset, self.0.scale) = (destination.offset, destination.scale);
+        self.0.mapping = destination.mapping;
         self
     }
 }
@@ -85,6 +87,7 @@ pub struct Destination<'a> {
     tensor: &'a Tensor,
     offset: Option<usize>,
     slots: Option<&'a Tensor>,
+    mapping: Option<&'a SlotMapping>,
     scale: Option<f32>,
 }
 
@@ -99,6 +102,7 @@ impl<'a> Destination<'a> {
             tensor,
             offset: None,
             slots: None,
+            mapping: None,
             scale: None,
         }
     }
@@ -132,24 +136,36 @@ impl<'a> Destination<'a> {
     /// rotation's [`HeadLayout`](crate::HeadLayout). Keys packed as vLLM and mistral.rs pack them are
     /// seen as `[blocks, block_size, heads, head_dim / x, x]`. Use `permute` to get either view.
     ///
-    /// `slots` is `[batch * tokens]` or `[batch, tokens]`, in u32, i32 or i64, on the cache's
-    /// device. A slot is `block * block_size + offset`, and a negative one skips its token.
-    ///
-    /// On the CPU, a slot that is out of range or repeated is an error. On a GPU slots are never
-    /// read back: one that is out of range is skipped, and a repeated one gets a mix of its tokens.
+    /// A slot past the cache is an error on every device.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
-    /// # use candle_rope::{Destination, HeadLayout, Operand, RopeConfig, RotaryEmbedding};
+    /// # use candle_rope::{Destination, HeadLayout, Operand, RopeConfig, RotaryEmbedding, SlotMapping};
     /// # let device = Device::Cpu;
     /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &device)?;
     /// let keys = Tensor::zeros((100, 16, 2, 64), DType::F32, &device)?;
     /// let k = Tensor::ones((3, 2, 64), DType::F32, &device)?;
-    /// let slots = Tensor::new(&[47i64, 800, -1], &device)?;
+    /// let slots = SlotMapping::new(&[47, 800, -1], &device)?;
     /// let rotation = rope.at(15..18)?.with_layout(HeadLayout::TokensFirst);
-    /// rotation.run([Operand::rotated(&k).to(Destination::paged(&keys, &slots))])?;
+    /// rotation.run([Operand::rotated(&k).to(Destination::mapped(&keys, &slots))])?;
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    pub fn mapped(cache: &'a Tensor, slots: &'a SlotMapping) -> Self {
+        Self {
+            mapping: Some(slots),
+            ..Self::paged(cache, slots.tensor())
+        }
+    }
+
+    /// [`mapped`](Self::mapped) for slots that are already on the cache's device, as a CUDA graph
+    /// needs them.
+    ///
+    /// `slots` is `[batch * tokens]` or `[batch, tokens]`, in u32, i32 or i64. A slot is
+    /// `block * block_size + offset`, and a negative one skips its token.
+    ///
+    /// On the CPU and on the portable path, a slot that is out of range or repeated is an error. The
+    /// GPU kernels do not wait for the host to read slots back: they skip one that is out of range,
+    /// and a repeated one gets a mix of its tokens.
     pub fn paged(cache: &'a Tensor, slots: &'a Tensor) -> Self {
         Self {
             slots: Some(slots),
@@ -166,6 +182,15 @@ impl<'a> Destination<'a> {
         self.scale = Some(scale);
         self
     }
+
+    /// The job that rotates the keys that are already here.
+    pub(crate) fn into_job(self) -> Job<'a> {
+        let Operand(job) = Operand(Job::rotated("the keys", self.tensor)).to(self);
+        Job {
+            in_cache: true,
+            ..job
+        }
+    }
 }
 
 /// A norm over each whole head before its rotation, as Qwen3 and Gemma 3 have for q and k.
@@ -173,15 +198,16 @@ impl<'a> Destination<'a> {
 /// It is computed in f32 (in f64 for f64 inputs), and the result is rounded once, after the
 /// rotation. Gradients reach the input and the weight.
 ///
-/// A norm over all heads together, a LayerNorm and a norm after the rotation are different
-/// operations. Apply those yourself, before or after the call.
+/// A LayerNorm and a norm after the rotation are different operations. Apply those yourself, before
+/// or after the call.
 #[derive(Clone, Debug)]
 pub struct HeadNorm(Norm);
 
 impl HeadNorm {
     /// `x / sqrt(mean(x²) + eps) * weight`.
     ///
-    /// `weight` is `[head_dim]`, in f32 or in the dtype of the input. The norm keeps the tensor
+    /// `weight` is `[head_dim]`, or `[heads * head_dim]` [across heads](Self::across_heads), in f32
+    /// or in the dtype of the input. The norm keeps the tensor
     /// itself and not a copy, so it sees a `Var`'s updates.
     pub fn rms(weight: &Tensor, eps: f64) -> Result<Self> {
         let dtype = weight.dtype();
@@ -189,8 +215,8 @@ impl HeadNorm {
             || !matches!(dtype, DType::F32 | DType::BF16 | DType::F16 | DType::F64)
         {
             bail!(
-                "rope: a norm's weight must be [head_dim] in f32, bf16, f16 or f64, got {:?} in \
-                 {dtype:?}",
+                "rope: a norm's weight must be [head_dim] or [heads * head_dim] in f32, bf16, f16 \
+                 or f64, got {:?} in {dtype:?}",
                 weight.dims()
             )
         }
@@ -201,6 +227,7 @@ impl HeadNorm {
             weight: weight.clone(),
             eps,
             adds_one: false,
+            across_heads: false,
         }))
     }
 
@@ -212,6 +239,27 @@ impl HeadNorm {
     /// What is added to the mean of the squares.
     pub fn eps(&self) -> f64 {
         self.0.eps
+    }
+
+    /// Takes one mean over all heads of a token, as OLMo 2 and 3, MiniMax-M2 and Wan do.
+    ///
+    /// The weight is then `[heads * head_dim]`. Under tensor parallelism the operand needs all of a
+    /// token's heads, since the mean over one shard is another number.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{HeadNorm, Operand, RopeConfig, RotaryEmbedding};
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &Device::Cpu)?;
+    /// let weight = Tensor::ones(8 * 64, DType::F32, &Device::Cpu)?;
+    /// let norm = HeadNorm::rms(&weight, 1e-6)?.across_heads();
+    /// let q = Tensor::ones((1, 5, 8 * 64), DType::F32, &Device::Cpu)?;
+    /// let [q] = rope.at(0..5)?.run([Operand::rotated(&q).with_heads(8).with_norm(&norm)])?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn across_heads(mut self) -> Self {
+        self.0.across_heads = true;
+        self
     }
 
     /// Scales by `1 + weight`, as Gemma does.

@@ -33,7 +33,8 @@ pub(super) fn rotate(plan: &Plan, buffers: &mut Buffers) -> Result<()> {
     for (i, operand) in plan.operands.iter().enumerate() {
         if operand.heads > 0 {
             let slots = operand.pages.map(|pages| slots(plan, &pages, buffers, i));
-            results.push((i, result(plan, buffers, i)?, slots.transpose()?));
+            let slots = slots.transpose()?;
+            results.push((i, result(plan, buffers, i, slots.as_deref())?, slots));
         }
     }
     for (i, result, slots) in results {
@@ -82,7 +83,7 @@ pub(super) fn converts(from: DType, to: DType) -> bool {
 }
 
 /// What operand `i` becomes, as `[batch, heads, tokens, head_dim]` in the dtype of its destination.
-fn result(plan: &Plan, buffers: &Buffers, i: usize) -> Result<Tensor> {
+fn result(plan: &Plan, buffers: &Buffers, i: usize, slots: Option<&[Vec<i64>]>) -> Result<Tensor> {
     let (operand, src) = (&plan.operands[i], buffers.get(buffer::SRC[i])?);
     let (at, channels) = (operand.src, operand.channels);
     let (wide, dtype) = (
@@ -98,11 +99,19 @@ fn result(plan: &Plan, buffers: &Buffers, i: usize) -> Result<Tensor> {
         (plan.tokens, at.token),
         (channels.head_dim, at.channel),
     ];
-    let mut x = gather(src, at.offset, &dims)?.to_dtype(wide)?;
+    let given = match operand.pages.zip(slots).filter(|_| operand.in_cache) {
+        Some((pages, slots)) => read_pages(operand, &pages, slots, src)?,
+        None => gather(src, at.offset, &dims)?,
+    };
+    let mut x = given.to_dtype(wide)?;
     if let Some(norm) = operand.norm {
-        let dims = [(channels.head_dim, norm.weight_stride)];
+        let heads = if norm.across_heads { operand.heads } else { 1 };
+        let dims = [(heads * channels.head_dim, norm.weight_stride)];
         let weight = gather(buffers.get(buffer::WEIGHT[i])?, norm.weight_offset, &dims)?;
-        x = portable::norm(&x, &weight.to_dtype(wide)?, norm.eps, norm.adds_one)?;
+        let by_token = x.transpose(1, 2)?;
+        let spans = by_token.reshape(((), dims[0].0))?;
+        let normed = portable::norm(&spans, &weight.to_dtype(wide)?, norm.eps, norm.adds_one)?;
+        x = normed.reshape(by_token.shape())?.transpose(1, 2)?;
     }
     if channels.pairs > 0 {
         let dims = [
@@ -115,7 +124,24 @@ fn result(plan: &Plan, buffers: &Buffers, i: usize) -> Result<Tensor> {
         let sin = (rows(buffer::SIN, plan.sin_offset)? * plan.scales[1])?;
         x = portable::turn(&x, &cos, &sin, channels)?;
     }
-    x.to_dtype(dtype)
+    let x = x.to_dtype(dtype)?;
+    let (start, end) = (channels.start, channels.start + 2 * channels.pairs);
+    if operand.norm.is_some()
+        || dtype == wide
+        || dtype != given.dtype()
+        || end - start == channels.head_dim
+    {
+        return Ok(x);
+    }
+    // Two casts could change a NaN, and channels that are not rotated keep their bits.
+    let parts = [
+        (&given, 0..start),
+        (&x, start..end),
+        (&given, end..channels.head_dim),
+    ];
+    let parts = parts.into_iter().filter(|(_, range)| !range.is_empty());
+    let parts = parts.map(|(x, range)| x.narrow(3, range.start, range.len())?.contiguous());
+    Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 3)
 }
 
 fn slots(plan: &Plan, pages: &Pages, buffers: &Buffers, i: usize) -> Result<Vec<Vec<i64>>> {
@@ -124,10 +150,47 @@ fn slots(plan: &Plan, pages: &Pages, buffers: &Buffers, i: usize) -> Result<Vec<
         (plan.tokens, pages.slot_token_stride),
     ];
     let slots = read_back(buffers.get(buffer::SLOTS[i])?, pages.slot_offset, &dims)?;
-    slots.to_dtype(DType::I64)?.to_vec2()
+    let slots = slots.to_dtype(DType::I64)?.to_vec2::<i64>()?;
+    let used = slots
+        .iter()
+        .flatten()
+        .filter_map(|&slot| u64::try_from(slot).ok());
+    super::slots::check(used, pages.blocks, pages.block_size)?;
+    Ok(slots)
 }
 
-/// As the kernels do, this skips a token whose slot is outside the cache.
+/// Where a checked slot's first head begins, unless its token is skipped.
+fn slot_offset(operand: &OperandPlan, pages: &Pages, slot: i64) -> Option<usize> {
+    let (slot, at, size) = (usize::try_from(slot).ok()?, operand.dst, pages.block_size);
+    Some(at.offset + slot / size * at.batch + slot % size * at.token)
+}
+
+/// The keys in a cache's slots, as `[batch, heads, tokens, head_dim]`. A skipped token has zeros.
+fn read_pages(
+    operand: &OperandPlan,
+    pages: &Pages,
+    slots: &[Vec<i64>],
+    cache: &Storage,
+) -> Result<Tensor> {
+    let (at, heads, head_dim) = (operand.dst, operand.heads, operand.channels.head_dim);
+    let dims = [
+        (heads, at.head),
+        (head_dim / pages.run, pages.run_stride),
+        (pages.run, at.channel),
+    ];
+    let skipped = Tensor::zeros(&dims.map(|dim| dim.0), cache.dtype(), &cache.device())?;
+    let keys = slots
+        .iter()
+        .flatten()
+        .map(|&slot| match slot_offset(operand, pages, slot) {
+            Some(offset) => gather(cache, offset, &dims),
+            None => Ok(skipped.clone()),
+        });
+    let keys = Tensor::cat(&keys.collect::<Result<Vec<_>>>()?, 0)?;
+    keys.reshape((slots.len(), (), heads, head_dim))?
+        .transpose(1, 2)
+}
+
 fn fill_pages(
     operand: &OperandPlan,
     pages: &Pages,
@@ -135,15 +198,12 @@ fn fill_pages(
     result: &Tensor,
     dst: &mut Held,
 ) -> Result<()> {
-    let (at, size) = (operand.dst, pages.block_size);
-    let strides = [at.head, pages.run_stride, at.channel];
+    let strides = [operand.dst.head, pages.run_stride, operand.dst.channel];
     for (batch, slots) in slots.iter().enumerate() {
         for (token, &slot) in slots.iter().enumerate() {
-            let slot = usize::try_from(slot).unwrap_or(usize::MAX);
-            if slot < pages.blocks * size {
+            if let Some(offset) = slot_offset(operand, pages, slot) {
                 let heads = result.get(batch)?.get_on_dim(1, token)?;
                 let runs = heads.reshape((operand.heads, (), pages.run))?;
-                let offset = at.offset + slot / size * at.batch + slot % size * at.token;
                 write(&runs, dst, offset, &strides)?;
             }
         }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{D, DType, Result, Shape, Tensor};
 
 use super::format::Format;
+use super::slots::SlotMapping;
 use crate::HeadLayout;
 
 /// Which channels of a head turn, and with which partner.
@@ -54,6 +55,12 @@ impl<'a> Table<'a> {
             Self::Joined(table) => [table; 2],
             Self::Apart { cos, sin } => [cos, sin],
         }
+    }
+
+    /// How many rows of a batch have angles of their own, or else 1.
+    pub(super) fn batch(self) -> usize {
+        let dims = self.tensors()[0].dims();
+        dims.iter().rev().nth(2).copied().unwrap_or(1)
     }
 
     /// Whether the angles are tracked for gradients.
@@ -116,13 +123,14 @@ impl Turn {
     }
 }
 
-/// An RMS norm over each whole head.
+/// An RMS norm over each whole head, or over all heads of a token.
 #[derive(Clone, Debug)]
 pub(crate) struct Norm {
     pub weight: Tensor,
     pub eps: f64,
     /// Whether it scales by `1 + weight`.
     pub adds_one: bool,
+    pub across_heads: bool,
 }
 
 /// A tensor, what is done to it, and where the result goes.
@@ -143,6 +151,10 @@ pub(crate) struct Job<'a> {
     pub slots: Option<&'a Tensor>,
     /// What each value is divided by on its way into an F8E4M3 `dst`.
     pub scale: Option<f32>,
+    /// Whether `src` is `dst`, and is read at the places that `offset` or `slots` name.
+    pub in_cache: bool,
+    /// What `slots` came from, if the host has checked them.
+    pub mapping: Option<&'a SlotMapping>,
 }
 
 impl<'a> Job<'a> {
@@ -158,6 +170,8 @@ impl<'a> Job<'a> {
             offset: None,
             slots: None,
             scale: None,
+            in_cache: false,
+            mapping: None,
         }
     }
 
@@ -170,8 +184,7 @@ impl<'a> Job<'a> {
 
     /// Whether the destination is the very tensor that is read.
     pub(super) fn is_in_place(&self) -> bool {
-        self.slots.is_none()
-            && self.offset.is_none()
+        (self.in_cache || (self.slots.is_none() && self.offset.is_none()))
             && self.dst.is_some_and(|dst| dst.id() == self.src.id())
     }
 

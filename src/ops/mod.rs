@@ -28,6 +28,7 @@ mod plan;
 mod portable;
 #[cfg(test)]
 mod reference;
+mod slots;
 mod storage;
 mod stream;
 mod table;
@@ -41,6 +42,7 @@ use output::Output;
 pub use path::KernelPath;
 use plan::{Format, OPERANDS, Plan, buffer};
 pub(crate) use plan::{check_positions, counts, protect_cache};
+pub use slots::SlotMapping;
 use storage::Buffers;
 pub(crate) use stream::{check_upload, share_with_threads};
 use table::TablePlan;

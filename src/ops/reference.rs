@@ -1,6 +1,6 @@
-//! The definition of the op, in plain f64 tensor ops: the oracle of every back end.
+//! The definition of the op, in scalar loops over f64: the oracle of every back end.
 
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use half::{bf16, f16};
 
 use super::{Channels, Norm, Turn, Window, table_dtype};
@@ -13,12 +13,22 @@ pub(super) fn widened(x: &Tensor) -> Result<Tensor> {
     }
 }
 
-/// Norms each head of `x`.
+fn values(x: &Tensor) -> Result<Vec<f64>> {
+    widened(x)?.flatten_all()?.to_vec1()
+}
+
+/// Norms `x`, which is `[batch, heads, tokens, head_dim]`.
 pub(super) fn norm(norm: &Norm, x: &Tensor) -> Result<Tensor> {
-    let x = x.to_dtype(DType::F64)?;
-    let rms = (x.sqr()?.mean_keepdim(D::Minus1)? + norm.eps)?.sqrt()?;
-    let scale = (norm.weight.to_dtype(DType::F64)? + f64::from(norm.adds_one))?;
-    x.broadcast_div(&rms)?.broadcast_mul(&scale)
+    let by_token = x.transpose(1, 2)?;
+    let (mut out, weights) = (values(&by_token)?, values(&norm.weight)?);
+    let len = x.dim(3)? * if norm.across_heads { x.dim(1)? } else { 1 };
+    for span in out.chunks_mut(len) {
+        let mean = span.iter().map(|x| x * x).sum::<f64>() / len as f64;
+        for (c, x) in span.iter_mut().enumerate() {
+            *x = *x / (mean + norm.eps).sqrt() * (weights[c] + f64::from(norm.adds_one));
+        }
+    }
+    Tensor::from_vec(out, by_token.shape(), x.device())?.transpose(1, 2)
 }
 
 /// `cache` after each token of `x`, which is `[batch, heads, tokens, head_dim]`, has gone to its slot.
@@ -42,34 +52,29 @@ pub(super) fn rotate(turn: &Turn, table: &Tensor, x: &Tensor) -> Result<Tensor> 
         start,
         pairs,
         block_pairs,
-        ..
+        head_dim,
     } = turn.channels;
-    let x = x.to_dtype(DType::F64)?;
-    let (batch, heads, tokens, _) = x.dims4()?;
-    let blocks = pairs / block_pairs;
-
-    let rows = match turn.window {
-        Window::Tokens { first, count } => table.narrow(2, first, count)?,
-        Window::Broadcast => table.narrow(2, 0, 1)?,
-    };
-    let (_, table_batch, row_count, _) = rows.dims4()?;
-    let plane = |index: usize, scale: f64| {
-        let shape = (table_batch, 1, row_count, blocks, 1, block_pairs);
-        rows.get(index)?.to_dtype(DType::F64)?.reshape(shape)? * scale
-    };
-    let (cos, sin) = (plane(0, turn.cos_scale)?, plane(1, turn.sin_scale)?);
-
-    let turning = x.narrow(D::Minus1, start, 2 * pairs)?;
-    let halves = turning.reshape((batch, heads, tokens, blocks, 2, block_pairs))?;
-    let (a, b) = (halves.narrow(4, 0, 1)?, halves.narrow(4, 1, 1)?);
-    let new_a = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
-    let new_b = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-    let turned = Tensor::cat(&[new_a, new_b], 4)?.reshape(turning.shape())?;
-
-    x.slice_assign(
-        &[0..batch, 0..heads, 0..tokens, start..start + 2 * pairs],
-        &turned,
-    )
+    let ((_, heads, tokens, _), (_, table_batch, rows, _)) = (x.dims4()?, table.dims4()?);
+    let (mut out, angles) = (values(x)?, values(table)?);
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    for (i, head) in out.chunks_mut(head_dim).enumerate() {
+        let (batch, token) = (i / (heads * tokens), i % tokens);
+        let row = match turn.window {
+            Window::Tokens { first, .. } => first + token,
+            Window::Broadcast => 0,
+        };
+        for pair in 0..pairs {
+            let angle = (batch % table_batch * rows + row) * pairs + pair;
+            let (cos, sin) = (
+                cosines[angle] * turn.cos_scale,
+                sines[angle] * turn.sin_scale,
+            );
+            let a = start + pair / block_pairs * 2 * block_pairs + pair % block_pairs;
+            let b = a + block_pairs;
+            (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);
+        }
+    }
+    Tensor::from_vec(out, x.shape(), x.device())
 }
 
 /// What a destination of `dtype` holds for `value`, a result of an operand of the dtype `source`.

@@ -7,6 +7,7 @@ mod convert;
     target_feature = "simd128"
 ))]
 mod doubles;
+mod fp8;
 mod level;
 mod memory;
 #[cfg(target_arch = "aarch64")]

@@ -63,8 +63,9 @@ pub(super) unsafe fn norm_rest<T: Element, V: Vector<Float = T::Float>>(
                 // SAFETY: the caller's contract; the channels lie in `0..head_dim`.
                 unsafe {
                     let factor = factors.add(token * tile.heads + head).read();
-                    scale::<T, V>(src, dst, start..ragged, factor, tile.weights);
-                    scale::<T, Scalar<_>>(src, dst, ragged..end, factor, tile.weights);
+                    let weights = tile.weights.add(head * tile.weights_per_head());
+                    scale::<T, V>(src, dst, start..ragged, factor, weights);
+                    scale::<T, Scalar<_>>(src, dst, ragged..end, factor, weights);
                 }
             }
         }

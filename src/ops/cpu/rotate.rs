@@ -7,10 +7,11 @@ use candle_core::Result;
 use half::{bf16, f16};
 
 use super::convert::Conversion;
+use super::fp8::RotateCodes;
 use super::level::Level;
 use super::memory::{Addresses, addresses};
-use super::norm::WidenWeights;
-use super::scatter::{Spacing, transfer};
+use super::norm::{TokenFactors, WidenWeights};
+use super::scatter::{Spacing, copy_heads};
 use super::slots::Slots;
 use super::threads::for_ranges;
 use super::tile::{Extent, Heads, MAX_HEADS, MAX_TOKENS, Tile};
@@ -18,9 +19,9 @@ use super::vector::{Element, Float};
 use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides, buffer};
 use crate::ops::storage::Buffers;
 
-/// Elements of scratch memory that fit on the stack: eight of the widest heads in use.
-const STACK_WEIGHTS: usize = 512;
-const STACK_TILE: usize = 8 * STACK_WEIGHTS;
+/// Elements of scratch memory that fit on the stack: the widest head in use, and eight of them.
+const STACK_HEAD: usize = 512;
+const STACK_TILE: usize = 8 * STACK_HEAD;
 
 /// Few enough that a tile stays in the first-level cache from its norm to its last channel.
 const fn band_tokens<T>() -> usize {
@@ -97,15 +98,25 @@ impl Walk<'_> {
             let Some(norm) = &self.operand.norm else {
                 return self.with_weights::<T>(bands, std::ptr::null());
             };
-            with_scratch::<T::Float, STACK_WEIGHTS>(head_dim, |to| {
+            let len = head_dim
+                * if norm.across_heads {
+                    self.operand.heads
+                } else {
+                    1
+                };
+            let widen_and_run = |to| {
                 self.level.run(WidenWeights::<T> {
                     norm,
-                    head_dim,
+                    len,
                     storage: self.addresses.of(buffer::WEIGHT[self.index]),
                     to,
                 });
                 self.with_weights::<T>(bands, to);
-            })
+            };
+            match norm.across_heads {
+                true => with_scratch::<T::Float, STACK_TILE>(len, widen_and_run),
+                false => with_scratch::<T::Float, STACK_HEAD>(len, widen_and_run),
+            }
         }
     }
 
@@ -113,7 +124,10 @@ impl Walk<'_> {
         // SAFETY: the type's contract.
         unsafe {
             if self.operand.dst_format != Stored::Float(T::FORMAT) {
-                return self.converted::<T>(bands, weights);
+                return match (self.operand.in_cache, self.operand.dst_format) {
+                    (true, Stored::F8E4M3 { scale }) => self.in_fp8(bands, scale),
+                    _ => self.converted::<T>(bands, weights),
+                };
             }
             if self.gathers() || self.scatters() {
                 return self.staged::<T>(bands, weights);
@@ -128,8 +142,9 @@ impl Walk<'_> {
     #[inline(never)]
     unsafe fn staged<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
         let (gathers, scatters) = (self.gathers(), self.scatters());
-        let (step, spacing) = (self.operand.src.channel, self.dst_spacing());
+        let (from, to) = (self.src_spacing(), self.dst_spacing());
         let room = self.scratch_extent::<T>();
+        let adjacent = Spacing::adjacent(room.head_dim);
         with_scratch::<T, STACK_TILE>(room.elements(), |first| {
             let scratch = room.packed_at(first);
             // SAFETY: the type's contract. The scratch memory holds a tile, and all of it is
@@ -138,12 +153,11 @@ impl Walk<'_> {
                 self.for_tiles::<T, T>(bands, room.heads, weights, |tile| {
                     let extent = tile.extent();
                     if tile.is_copy() {
-                        return transfer(extent, (tile.src, step), (tile.dst, spacing));
+                        return copy_heads(extent, (tile.src, from), (tile.dst, to));
                     }
                     let mut staged = *tile;
                     if gathers {
-                        let adjacent = Spacing::adjacent(room.head_dim);
-                        transfer(extent, (tile.src, step), (scratch, adjacent));
+                        copy_heads(extent, (tile.src, from), (scratch, adjacent));
                         staged.src = scratch;
                     }
                     if scatters {
@@ -151,7 +165,7 @@ impl Walk<'_> {
                     }
                     staged.run(self.level);
                     if scatters {
-                        transfer(extent, (scratch, 1), (tile.dst, spacing));
+                        copy_heads(extent, (scratch, adjacent), (tile.dst, to));
                     }
                 })
             }
@@ -185,13 +199,48 @@ impl Walk<'_> {
         }
     }
 
+    /// Rotates the keys of an fp8 cache where they lie.
+    #[inline(never)]
+    unsafe fn in_fp8(&self, bands: Range<usize>, scale: f32) {
+        let (room, spacing) = (self.scratch_extent::<f32>(), self.dst_spacing());
+        with_scratch::<f32, STACK_TILE>(room.elements(), |floats| {
+            with_scratch::<u8, STACK_TILE>(room.elements(), |codes| {
+                let rotate = RotateCodes {
+                    level: self.level,
+                    scale,
+                    floats: room.packed_at(floats),
+                    staging: self.scatters().then(|| (spacing, room.packed_at(codes))),
+                };
+                // SAFETY: the destination holds fp8, and each scratch memory holds a tile.
+                unsafe {
+                    self.for_tiles::<f32, u8>(bands, room.heads, std::ptr::null(), |tile| {
+                        rotate.run(tile)
+                    })
+                }
+            })
+        })
+    }
+
     fn gathers(&self) -> bool {
-        self.operand.src.channel != 1
+        !self
+            .src_spacing()
+            .is_adjacent(self.operand.channels.head_dim)
+    }
+
+    fn src_spacing(&self) -> Spacing {
+        match self.operand.in_cache {
+            true => self.dst_spacing(),
+            false => Spacing {
+                channel: self.operand.src.channel,
+                ..Spacing::adjacent(self.operand.channels.head_dim)
+            },
+        }
     }
 
     fn scatters(&self) -> bool {
-        let Spacing { channel, run, .. } = self.dst_spacing();
-        channel != 1 || run != self.operand.channels.head_dim
+        !self
+            .dst_spacing()
+            .is_adjacent(self.operand.channels.head_dim)
     }
 
     fn dst_spacing(&self) -> Spacing {
@@ -248,6 +297,7 @@ impl Walk<'_> {
             row_stride: plan.table_token_stride,
             scales: plan.scales.map(Float::nearest),
             weights,
+            token_factors: std::ptr::null(),
             eps: Float::nearest(operand.norm.map_or(0.0, |norm| norm.eps)),
             prefetches: self.is_head_major(operand.src) || self.is_head_major(operand.dst),
         }
@@ -275,6 +325,8 @@ impl Walk<'_> {
         let Tile {
             src, dst, cos, sin, ..
         } = tile;
+        let mut token_factors = [MaybeUninit::<T::Float>::uninit(); MAX_TOKENS];
+        let token_factors = token_factors.as_mut_ptr().cast::<T::Float>();
         let bands_per_row = plan.tokens.div_ceil(band_tokens::<T>());
         for band in bands {
             let batch = band / bands_per_row;
@@ -291,15 +343,38 @@ impl Walk<'_> {
                 };
                 let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
                 (tile.cos, tile.sin) = (cos.wrapping_add(row), sin.wrapping_add(row));
-                tile.src.first = src.at(token, 0).wrapping_add(batch * operand.src.batch);
+                let [src_row, src_token] = match operand.in_cache {
+                    true => [block, place],
+                    false => [batch, token],
+                };
+                tile.src.first = src
+                    .at(src_token, 0)
+                    .wrapping_add(src_row * operand.src.batch);
                 tile.dst.first = dst.at(place, 0).wrapping_add(block * dst_strides.batch);
                 tile.tokens = tokens;
+                if operand.norm.is_some_and(|norm| norm.across_heads) {
+                    (tile.heads, tile.weights) = (operand.heads, weights);
+                    let factors = TokenFactors {
+                        extent: tile.extent(),
+                        src: tile.src,
+                        step: operand.src.channel,
+                        eps: tile.eps,
+                        to: token_factors,
+                    };
+                    // SAFETY: these are all heads of some tokens of the source, and a band has at
+                    // most `MAX_TOKENS`.
+                    unsafe { self.level.run(factors) };
+                    tile.token_factors = token_factors;
+                }
                 let mut heads_left = operand.heads;
                 while heads_left > 0 {
                     tile.heads = heads_per_tile.min(heads_left);
                     visit(&tile);
                     tile.src.first = tile.src.at(0, tile.heads);
                     tile.dst.first = tile.dst.at(0, tile.heads);
+                    tile.weights = tile
+                        .weights
+                        .wrapping_add(tile.heads * tile.weights_per_head());
                     heads_left -= tile.heads;
                 }
                 token += tokens;

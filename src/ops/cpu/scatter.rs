@@ -19,12 +19,24 @@ impl Spacing {
             run_stride: 0,
         }
     }
+
+    pub fn is_adjacent(self, head_dim: usize) -> bool {
+        (self.channel, self.run) == (1, head_dim)
+    }
+
+    /// How far apart runs of `run` channels begin, where that is its own run or it has only one.
+    fn stride_of(self, run: usize) -> usize {
+        match run == self.run {
+            true => self.run_stride,
+            false => run * self.channel,
+        }
+    }
 }
 
 /// What vLLM packs into a run of its key cache.
 type Pack = [u8; 16];
 
-/// Copies a tile's heads from `from`, whose channels are `step` apart.
+/// [`copy_heads`] from heads whose channels are all `step` apart.
 ///
 /// # Safety
 ///
@@ -32,24 +44,51 @@ type Pack = [u8; 16];
 pub(super) unsafe fn transfer<T: Copy>(
     tile: Extent,
     (from, step): (Heads<T>, usize),
-    (to, spacing): (Heads<T>, Spacing),
+    to: (Heads<T>, Spacing),
 ) {
-    let Spacing { channel, run, .. } = spacing;
+    let spacing = Spacing {
+        channel: step,
+        ..Spacing::adjacent(tile.head_dim)
+    };
+    // SAFETY: the contract is the same, and the source has one run.
+    unsafe { copy_heads(tile, (from, spacing), to) }
+}
+
+/// Copies a tile's heads from one spacing to another.
+///
+/// # Safety
+///
+/// Both must be valid for the tile's tokens, heads and `head_dim`, and be equal or disjoint. If
+/// both have several runs in a head, those must have one length.
+pub(super) unsafe fn copy_heads<T: Copy>(
+    tile: Extent,
+    (from, read): (Heads<T>, Spacing),
+    (to, written): (Heads<T>, Spacing),
+) {
+    let run = read.run.min(written.run);
+    debug_assert!(
+        [read, written]
+            .iter()
+            .all(|x| x.run == run || x.run == tile.head_dim)
+    );
+    let (from_stride, to_stride) = (read.stride_of(run), written.stride_of(run));
     let runs = tile.head_dim / run;
-    let moves_packs = (step, channel, run * size_of::<T>()) == (1, 1, size_of::<Pack>());
+    let moves_packs =
+        (read.channel, written.channel, run * size_of::<T>()) == (1, 1, size_of::<Pack>());
     for head in 0..tile.heads {
         for token in 0..tile.tokens {
             let (from, to) = (from.at(token, head), to.at(token, head));
             for i in 0..runs {
-                // SAFETY: the caller's contract.
+                // SAFETY: run `i` is a part of this head on both sides, and a pack has no alignment.
                 unsafe {
-                    let (from, to) = (from.add(i * run * step), to.add(i * spacing.run_stride));
+                    let (from, to) = (from.add(i * from_stride), to.add(i * to_stride));
                     if moves_packs {
                         to.cast::<Pack>().write(from.cast::<Pack>().read());
                         continue;
                     }
                     for c in 0..run {
-                        to.add(c * channel).write(from.add(c * step).read());
+                        to.add(c * written.channel)
+                            .write(from.add(c * read.channel).read());
                     }
                 }
             }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Result};
 
-use crate::ops::error::refuse;
 use crate::ops::plan::{Pages, Plan};
+use crate::ops::slots;
 
 pub(super) struct Slots<'a> {
     pages: &'a Pages,
@@ -52,30 +52,11 @@ impl<'a> Slots<'a> {
     /// Refuses a slot that is past the cache, or that two tokens have.
     #[inline(never)]
     pub fn check(&self, plan: &Plan) -> Result<()> {
-        let Pages {
-            blocks, block_size, ..
-        } = *self.pages;
-        let capacity = blocks * block_size;
-        let rows = (0..plan.batch).map(|batch| (0..plan.tokens).map(move |t| self.get(batch, t)));
-        // With more slots than places, these already hold a repeat.
-        let slots = rows.flatten().flatten().take(capacity + 1);
-        if let Some(slot) = slots.clone().find(|&slot| slot >= capacity as u64) {
-            refuse!(
-                "rope: a slot must be below {capacity} for a cache of {blocks} blocks of \
-                 {block_size}, got {slot}"
-            )
-        }
-        if slots.clone().is_sorted_by(|a, b| a < b) {
+        let pages = self.pages;
+        if pages.is_checked {
             return Ok(());
         }
-        let mut sorted: Vec<_> = slots.collect();
-        sorted.sort_unstable();
-        match sorted.windows(2).find(|two| two[0] == two[1]) {
-            Some(two) => refuse!(
-                "rope: each token must have a slot of its own, got {} more than once",
-                two[0]
-            ),
-            None => Ok(()),
-        }
+        let rows = (0..plan.batch).map(|batch| (0..plan.tokens).map(move |t| self.get(batch, t)));
+        slots::check(rows.flatten().flatten(), pages.blocks, pages.block_size)
     }
 }

@@ -99,6 +99,9 @@ pub(super) struct Tile<T: Element, D = T> {
     pub scales: [T::Float; 2],
     /// The norm's weight for each channel, or null.
     pub weights: *const T::Float,
+    /// For a norm across heads, each token's factor, and otherwise null. With these, each head's
+    /// weights follow those of the one before.
+    pub token_factors: *const T::Float,
     pub eps: T::Float,
     /// Whether to ask for each token's memory while turning the one before.
     pub prefetches: bool,
@@ -120,6 +123,15 @@ impl<T: Element, D> Tile<T, D> {
         self.channels.pairs == 0 && self.weights.is_null()
     }
 
+    /// How far apart the weights of two heads are.
+    #[inline(always)]
+    pub fn weights_per_head(&self) -> usize {
+        match self.token_factors.is_null() {
+            true => 0,
+            false => self.channels.head_dim,
+        }
+    }
+
     /// The same work on other memory.
     #[inline(always)]
     pub fn between<U: Element<Float = T::Float>>(&self, src: Heads<U>, dst: Heads<U>) -> Tile<U> {
@@ -134,6 +146,7 @@ impl<T: Element, D> Tile<T, D> {
             row_stride: self.row_stride,
             scales: self.scales,
             weights: self.weights,
+            token_factors: self.token_factors,
             eps: self.eps,
             prefetches: self.prefetches,
         }

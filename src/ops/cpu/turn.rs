@@ -12,6 +12,11 @@ use super::tile::{IN_MEMORY_ORDER, MAX_HEADS, Tile};
 use super::vector::{Element, Float, Kernel, Scalar, Vector};
 use crate::ops::Channels;
 
+/// The kinds of norm, as numbers because a const parameter cannot be an enum.
+const NO_NORM: u8 = 0;
+const EACH_HEAD: u8 = 1;
+const ACROSS_HEADS: u8 = 2;
+
 impl<T: Element> Tile<T> {
     /// # Safety
     ///
@@ -27,12 +32,14 @@ impl<T: Element> Tile<T> {
         } = self.channels;
         // SAFETY: the caller's contract.
         unsafe {
-            match (block_pairs == 1, has_norm) {
-                (_, false) if pairs == 0 => {}
-                (false, false) => level.run(Variant::<T, false, false>(self)),
-                (false, true) => level.run(Variant::<T, false, true>(self)),
-                (true, false) => level.run(Variant::<T, true, false>(self)),
-                (true, true) => level.run(Variant::<T, true, true>(self)),
+            match (block_pairs == 1, has_norm, self.token_factors.is_null()) {
+                (_, false, _) if pairs == 0 => {}
+                (false, false, _) => level.run(Variant::<T, false, NO_NORM>(self)),
+                (true, false, _) => level.run(Variant::<T, true, NO_NORM>(self)),
+                (false, true, true) => level.run(Variant::<T, false, EACH_HEAD>(self)),
+                (true, true, true) => level.run(Variant::<T, true, EACH_HEAD>(self)),
+                (false, true, false) => level.run(Variant::<T, false, ACROSS_HEADS>(self)),
+                (true, true, false) => level.run(Variant::<T, true, ACROSS_HEADS>(self)),
             }
             if !has_norm && 2 * pairs < head_dim && self.src.first != self.dst.first {
                 level.run(CopyRest(self));
@@ -43,7 +50,7 @@ impl<T: Element> Tile<T> {
 
 /// A tile with its pairing and its norm known to the compiler. All methods have its contract, and
 /// need the CPU to support the vector.
-struct Variant<'a, T: Element, const INTERLEAVED: bool, const NORM: bool>(&'a Tile<T>);
+struct Variant<'a, T: Element, const INTERLEAVED: bool, const NORM: u8>(&'a Tile<T>);
 
 /// The pairs `next..end` that are left of the block that begins at pair `first`, in some tokens.
 struct Block {
@@ -53,7 +60,7 @@ struct Block {
     end: usize,
 }
 
-impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
+impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Kernel
     for Variant<'_, T, INTERLEAVED, NORM>
 {
     #[inline(always)]
@@ -62,7 +69,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
         let factors = factors.as_mut_ptr().cast::<T::Float>();
         // SAFETY: the tile's contract.
         unsafe {
-            if NORM {
+            if NORM != NO_NORM {
                 self.find_factors::<T::Lanes<V>>(factors);
             }
             if IN_MEMORY_ORDER {
@@ -72,14 +79,14 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Kernel
             } else {
                 self.turn::<T::Lanes<V>>(0..self.0.tokens, factors);
             }
-            if NORM {
+            if NORM != NO_NORM {
                 norm_rest::<T, T::Lanes<V>>(self.0, factors);
             }
         }
     }
 }
 
-impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTERLEAVED, NORM> {
+impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLEAVED, NORM> {
     /// Writes the norm's factor for each head of each token.
     #[inline(always)]
     unsafe fn find_factors<V: Vector<Float = T::Float>>(&self, factors: *mut T::Float) {
@@ -89,9 +96,15 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
         unsafe {
             for token in 0..tile.tokens {
                 for head in 0..tile.heads {
-                    let sum = sum_of_squares::<T, V>(tile.src.at(token, head), head_dim);
-                    factors.add(token * tile.heads + head).write(sum);
+                    let value = match NORM {
+                        ACROSS_HEADS => tile.token_factors.add(token).read(),
+                        _ => sum_of_squares::<T, V>(tile.src.at(token, head), head_dim),
+                    };
+                    factors.add(token * tile.heads + head).write(value);
                 }
+            }
+            if NORM == ACROSS_HEADS {
+                return;
             }
             // A loop of its own, so that the roots and divisions are vectorised.
             for sum in std::slice::from_raw_parts_mut(factors, tile.tokens * tile.heads) {
@@ -154,7 +167,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
             // SAFETY: the tile's contract; these are pairs below `block.end`, and their channels.
             unsafe {
                 let mut weights = [[[V::splat(0.0.into()); 2]; N]; STEPS];
-                if NORM {
+                if NORM == EACH_HEAD {
                     for (i, weights) in weights.iter_mut().enumerate() {
                         let first = tile.weights.add(channel + i * step_channels);
                         *weights = Step::<T, V, N, INTERLEAVED>::weights(first, partner);
@@ -178,12 +191,20 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: bool> Variant<'_, T, INTER
                             }
                         }
                         for i in 0..STEPS {
+                            if NORM == ACROSS_HEADS {
+                                let at =
+                                    head * tile.channels.head_dim + channel + i * step_channels;
+                                weights[i] = Step::<T, V, N, INTERLEAVED>::weights(
+                                    tile.weights.add(at),
+                                    partner,
+                                );
+                            }
                             let norm = match NORM {
-                                true => {
+                                NO_NORM => None,
+                                _ => {
                                     let factor = factors.add(token * tile.heads + head).read();
                                     Some((V::splat(factor), &weights[i]))
                                 }
-                                false => None,
                             };
                             let offset = i * step_channels;
                             steps[i].run(src.add(offset), dst.add(offset), partner, norm);

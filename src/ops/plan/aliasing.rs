@@ -54,7 +54,7 @@ impl Plan {
         }
         for (j, (job, other)) in jobs.iter().zip(&self.operands).enumerate() {
             let in_place = i == j && operand.pages.is_none() && operand.src == operand.dst;
-            let in_place = in_place && job.src.dtype() == dst.dtype();
+            let in_place = operand.in_cache || (in_place && job.src.dtype() == dst.dtype());
             if !in_place && shares(buffer::SRC[j]) {
                 keep_apart(self.view(other, other.src), job.src, "", job.name)?;
             }
@@ -73,7 +73,7 @@ impl Plan {
             {
                 let weight = View {
                     offset: norm.weight_offset,
-                    dims: [1, 1, 1, 1, other.channels.head_dim],
+                    dims: [1, 1, 1, 1, given.weight.elem_count()],
                     strides: [0, 0, 0, 0, norm.weight_stride],
                 };
                 keep_apart(weight, &given.weight, "the norm weight of ", job.name)?;

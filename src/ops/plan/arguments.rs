@@ -2,10 +2,14 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::shapes::{check_positions, describe, describe_layout};
-use super::{Checked, Format, NormPlan, OPERANDS, Plan, Stored};
+use super::shapes::{compare_positions, describe, describe_layout};
+use super::{Checked, Format, NormPlan, OPERANDS, Plan, Stored, in_cache};
 use crate::ops::error::refuse;
 use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
+
+/// The most channels in a head, and in a norm across heads. Scratch memory grows with them, and a
+/// broadcast view could claim any number.
+const MAX_CHANNELS: usize = 1 << 20;
 
 impl Plan {
     #[inline(always)]
@@ -17,7 +21,8 @@ impl Plan {
         turn.channels.check()?;
         let first = &jobs[0];
         let dtype = first.src.dtype();
-        let Some(format) = Format::of(dtype) else {
+        // Any other dtype of a cache is checked with the destination.
+        let Some(format) = Format::of(dtype).or(first.in_cache.then_some(Format::F32)) else {
             refuse!(
                 "rope: {} must be f32, bf16, f16 or f64, got {dtype:?}",
                 first.name
@@ -50,7 +55,13 @@ impl Plan {
                 )
             }
             check_device("", name, src, table.tensors()[0])?;
-            let (dims, strides) = describe(name, src, job.heads, turn.layout)?;
+            let (dims, strides) = match job.in_cache {
+                false => describe(name, src, job.heads, turn.layout)?,
+                true => {
+                    let dims = in_cache::sizes(job, turn.layout, turn.window, table.batch())?;
+                    (dims, Default::default())
+                }
+            };
             operand.channels = channels(job, dims[3], turn)?;
             if std::ptr::eq(job, first) {
                 (plan.batch, plan.tokens) = (dims[0], dims[2]);
@@ -64,11 +75,12 @@ impl Plan {
                     src.dims()
                 )
             }
-            operand.heads = if dims[3] == 0 { 0 } else { dims[1] };
+            let is_idle = dims[3] == 0 || (job.in_cache && !job.turns);
+            operand.heads = if is_idle { 0 } else { dims[1] };
             operand.writes_rest = job.norm.is_some() || !job.is_in_place();
             operand.src = strides;
             if let Some(norm) = job.norm {
-                operand.norm = Some(check_norm(job, norm, dims[3])?);
+                operand.norm = Some(check_norm(job, norm, dims[1], dims[3])?);
             }
             operand.set_destination(job, dims, turn.layout)?;
         }
@@ -116,7 +128,8 @@ impl Checked {
             Window::Broadcast => (self.tokens, 0),
         };
         if positions != self.tokens || (table_batch != 1 && table_batch != self.batch) {
-            check_positions(first, turn.layout, [table_batch, positions])?;
+            let counts = [self.batch, self.tokens];
+            compare_positions(first, turn.layout, counts, [table_batch, positions])?;
         }
         let first_row = |x: &Tensor| x.layout().start_offset() + read.start * pairs;
         self.cos_offset = first_row(cos);
@@ -161,6 +174,12 @@ impl Channels {
 
 #[inline(always)]
 fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
+    if head_dim > MAX_CHANNELS {
+        refuse!(
+            "rope: a head of {} may have at most {MAX_CHANNELS} channels, got {head_dim}",
+            job.name
+        )
+    }
     if !job.turns {
         return Ok(Channels::copied(head_dim));
     }
@@ -184,14 +203,30 @@ fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
 }
 
 #[inline(never)]
-fn check_norm(job: &Job, norm: &Norm, head_dim: usize) -> Result<NormPlan> {
+fn check_norm(job: &Job, norm: &Norm, heads: usize, head_dim: usize) -> Result<NormPlan> {
     let (name, weight, dtype) = (job.name, &norm.weight, job.src.dtype());
-    if weight.dims() != [head_dim] {
+    let (len, span) = match norm.across_heads {
+        true => (heads * head_dim, "all heads"),
+        false => (head_dim, "a head"),
+    };
+    if weight.dims() != [len] {
+        let advice = match (norm.across_heads, weight.dims()) {
+            (false, &[given]) if given == heads * head_dim => {
+                "; for one norm over all heads of a token, add `HeadNorm::across_heads`"
+            }
+            (true, &[given]) if given == head_dim => {
+                "; for a norm over each head, leave out `HeadNorm::across_heads`"
+            }
+            _ => "",
+        };
         refuse!(
-            "rope: the norm weight of {name} must have one value for each channel of a head, \
-             [{head_dim}], got {:?}",
+            "rope: the norm weight of {name} must have one value for each channel of {span}, \
+             [{len}], got {:?}{advice}",
             weight.dims()
         )
+    }
+    if len > MAX_CHANNELS {
+        refuse!("rope: the norm of {name} may span at most {MAX_CHANNELS} channels, got {len}")
     }
     if weight.dtype() != DType::F32 && weight.dtype() != dtype {
         refuse!(
@@ -203,9 +238,10 @@ fn check_norm(job: &Job, norm: &Norm, head_dim: usize) -> Result<NormPlan> {
     Ok(NormPlan {
         eps: norm.eps,
         adds_one: norm.adds_one,
+        across_heads: norm.across_heads,
         weight_is_f32: weight.dtype() == DType::F32,
         weight_offset: weight.layout().start_offset(),
-        weight_stride: if head_dim > 1 { weight.stride()[0] } else { 0 },
+        weight_stride: if len > 1 { weight.stride()[0] } else { 0 },
     })
 }
 

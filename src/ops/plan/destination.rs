@@ -31,10 +31,10 @@ impl OperandPlan {
         if let Some(norm) = job.norm {
             check_untracked("the norm weight of ", job.name, &norm.weight)?;
         }
-        if dst.dtype() != job.src.dtype() || job.scale.is_some() {
+        if dst.dtype() != job.src.dtype() || job.scale.is_some() || job.in_cache {
             self.dst_format = stored(job, dst.dtype())?;
         }
-        if job.is_in_place() {
+        if job.is_in_place() && !job.in_cache {
             self.dst = self.src;
             return Ok(());
         }
@@ -45,6 +45,10 @@ impl OperandPlan {
             (None, Some(offset)) => rows_from(offset, job, dims, dst, layout)?,
             (None, None) => view(job, dims, dst, layout)?,
         };
+        if job.in_cache {
+            self.src = self.dst;
+            self.in_cache = self.pages.is_some() || job.scale.is_some();
+        }
         Ok(())
     }
 
@@ -56,9 +60,17 @@ impl OperandPlan {
         cache: &Tensor,
         slots: &Tensor,
     ) -> Result<Strides> {
-        check_device("the slots of ", job.name, slots, job.src)?;
+        if !slots.device().same_device(cache.device()) {
+            refuse!(
+                "rope: the slots of {} must be on the rotation's device, {:?}, got {:?}; upload \
+                 slots from the host with `SlotMapping::new`, and pass them to `Destination::mapped`",
+                job.name,
+                cache.device(),
+                slots.device()
+            )
+        }
         check_countable("the paged cache", cache.dims())?;
-        let (pages, strides) = Pages::new(job.name, dims, cache, slots)?;
+        let (pages, strides) = Pages::new(job, dims, cache, slots)?;
         self.pages = Some(pages);
         Ok(strides)
     }

@@ -3,6 +3,7 @@
 mod aliasing;
 mod arguments;
 mod destination;
+mod in_cache;
 mod pages;
 mod shapes;
 
@@ -43,12 +44,14 @@ pub(super) struct Strides {
 
 /// Before the turn, channel `c` becomes `x[c] / sqrt(mean(x²) + eps) * (weight[c] + 1 or 0)`.
 ///
-/// The mean is over the whole head. The arithmetic is in f32, or in f64 for f64 operands, and
+/// The mean is over the whole head, or over all heads of the token. The arithmetic is in f32, or in f64 for f64 operands, and
 /// nothing is rounded to the operand's format until it has turned.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct NormPlan {
     pub eps: f64,
     pub adds_one: bool,
+    /// With this, channel `c` of head `h` has weight number `h * head_dim + c`.
+    pub across_heads: bool,
     /// Otherwise the weight has the plan's format.
     pub weight_is_f32: bool,
     pub weight_offset: usize,
@@ -63,11 +66,17 @@ pub(super) struct OperandPlan {
     pub channels: Channels,
     /// Whether the channels that do not turn must be written: always, but in place with no norm.
     pub writes_rest: bool,
+    /// Whether the source is the destination, and so is read through `pages` and `dst_format`.
+    ///
+    /// It is set only if there are pages or the format is fp8. The operand is then the only one, has
+    /// pairs and no norm, and `src` equals `dst`. For fp8 the plan's format is f32, and a value is
+    /// its code times the scale.
+    pub in_cache: bool,
     pub src: Strides,
     /// In pages, `batch` leads to the next block and `token` to the next place in a block.
     /// It counts elements of `dst_format`.
     pub dst: Strides,
-    /// Unless this is the plan's format, the destination shares no memory with any operand.
+    /// Unless this is the plan's format or `in_cache` is set, the destination shares no memory with any operand.
     pub dst_format: Stored,
     pub norm: Option<NormPlan>,
     pub pages: Option<Pages>,

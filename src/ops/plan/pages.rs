@@ -4,11 +4,11 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Strides;
 use crate::ops::error::refuse;
+use crate::ops::{Job, slots};
 
 /// A token with slot `s` goes to place `s % block_size` of block `s / block_size`.
 ///
-/// The plan has not seen the slots' values. A back end must write nothing for one that is negative,
-/// or is `blocks * block_size` or more.
+/// A back end must touch nothing for a slot that is negative, or is `blocks * block_size` or more.
 #[derive(Clone, Copy, Debug)]
 pub(in crate::ops) struct Pages {
     pub blocks: usize,
@@ -22,17 +22,19 @@ pub(in crate::ops) struct Pages {
     pub slot_offset: usize,
     pub slot_batch_stride: usize,
     pub slot_token_stride: usize,
+    /// Whether the host has seen that no slot is repeated or past the cache.
+    pub is_checked: bool,
 }
 
 impl Pages {
-    /// Checks the shapes of the cache and the slots for the operand `name`, whose sizes are `dims`.
+    /// Checks the shapes of the cache and the slots for `job`, whose sizes are `dims`.
     pub(super) fn new(
-        name: &str,
+        job: &Job,
         [batch, heads, tokens, head_dim]: [usize; 4],
         cache: &Tensor,
         slots: &Tensor,
     ) -> Result<(Self, Strides)> {
-        let stride = cache.stride();
+        let (name, stride) = (job.name, cache.stride());
         let (blocks, block_size, run, run_stride, channel) = match *cache.dims() {
             [blocks, size, h, dim] if (h, dim) == (heads, head_dim) => {
                 (blocks, size, dim, 0, stride[3])
@@ -71,6 +73,10 @@ impl Pages {
                 slots.dtype()
             )
         }
+        slots::check_count(batch * tokens)?;
+        if let Some(mapping) = job.mapping {
+            mapping.check_fits(blocks, block_size)?;
+        }
         let pages = Self {
             blocks,
             block_size,
@@ -80,6 +86,7 @@ impl Pages {
             slot_offset: slots.layout().start_offset(),
             slot_batch_stride: if batch > 1 { slot_batch_stride } else { 0 },
             slot_token_stride: if tokens > 1 { slot_token_stride } else { 0 },
+            is_checked: job.mapping.is_some(),
         };
         let strides = Strides::new(
             cache.layout().start_offset(),

@@ -2,10 +2,10 @@
 
 use candle_core::{Error, Result, Tensor};
 
-use super::Strides;
+use super::{Strides, in_cache};
 use crate::HeadLayout;
-use crate::ops::Job;
 use crate::ops::error::{refusal, refuse};
+use crate::ops::{Job, Window};
 
 /// A tensor's sizes as `[batch, heads, tokens, head_dim]`, and its strides. With `heads`, it is flat.
 #[inline(never)]
@@ -79,7 +79,10 @@ pub(super) fn describe_layout(heads: Option<usize>, layout: HeadLayout) -> &'sta
 
 /// The batch size and the token count of a job.
 pub(crate) fn counts(job: &Job, layout: HeadLayout) -> Result<[usize; 2]> {
-    let ([batch, _, tokens, _], _) = describe(job.name, job.src, job.heads, layout)?;
+    let [batch, _, tokens, _] = match job.in_cache {
+        true => in_cache::sizes(job, layout, Window::Broadcast, 1)?,
+        false => describe(job.name, job.src, job.heads, layout)?.0,
+    };
     Ok([batch, tokens])
 }
 
@@ -90,8 +93,26 @@ pub(crate) fn check_positions(
     layout: HeadLayout,
     [rows, positions]: [usize; 2],
 ) -> Result<()> {
-    let (name, [batch, tokens]) = (job.name, counts(job, layout)?);
+    compare_positions(job, layout, counts(job, layout)?, [rows, positions])
+}
+
+/// The same for a job whose batch size and token count are known.
+#[inline(never)]
+pub(super) fn compare_positions(
+    job: &Job,
+    layout: HeadLayout,
+    [batch, tokens]: [usize; 2],
+    [rows, positions]: [usize; 2],
+) -> Result<()> {
+    let name = job.name;
     if positions != tokens {
+        if let (true, Some(slots)) = (job.in_cache, job.slots) {
+            refuse!(
+                "rope: there must be one position for each slot, got {rows} rows of {positions} \
+                 positions, and slots {:?}",
+                slots.dims()
+            )
+        }
         refuse!(
             "rope: there must be one position for each token, got {positions} positions, and \
              {tokens} tokens in {name} {:?} read as {}",

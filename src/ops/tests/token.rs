@@ -155,8 +155,11 @@ impl Call {
             }
         };
         let weight_dtype = [dtype, DType::F32][c.below(2)];
+        let across_heads = c.below(32) == 0;
+        let len = dim * [1, heads][usize::from(across_heads) * c.below(2)];
         let norm = Norm {
-            weight: c.tensor(&[dim], weight_dtype, storages)?,
+            across_heads,
+            weight: c.tensor(&[len], weight_dtype, storages)?,
             eps: 0.01,
             adds_one: c.below(2) == 0,
         };
@@ -224,7 +227,7 @@ fn compare(level: Level, choices: &[u8]) -> Result<bool> {
 #[test]
 fn it_gives_the_general_path_s_bits_or_leaves_everything_as_it_was() {
     let (taken, levels) = (Cell::new(0), Level::available());
-    let choices = (0..levels.len(), prop::collection::vec(any::<u8>(), 160));
+    let choices = (0..levels.len(), prop::collection::vec(any::<u8>(), 170));
     let outcome = TestRunner::new(super::cases(CASES)).run(&choices, |(level, choices)| {
         taken.set(taken.get() + u32::from(compare(levels[level].1, &choices)?));
         Ok(())

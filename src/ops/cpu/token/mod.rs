@@ -45,7 +45,7 @@ pub(in crate::ops) fn rotate_token(
     };
     if jobs
         .iter()
-        .any(|job| job.slots.is_some() || job.scale.is_some())
+        .any(|job| job.slots.is_some() || job.scale.is_some() || job.in_cache)
     {
         return None;
     }
@@ -130,9 +130,10 @@ impl<'a> Operand<'a> {
                 Some(Rows::of_heads(dst, flat_heads, turn.layout, job.offset)?)
             }
         };
-        let weights = match job.norm.map(|norm| &norm.weight) {
+        let weights = match job.norm {
             None => None,
-            Some(weight) => match (weight.dims(), weight.stride()) {
+            Some(norm) if norm.across_heads => return None,
+            Some(Norm { weight, .. }) => match (weight.dims(), weight.stride()) {
                 (&[len], [1]) if len == src.len && len <= MAX_NORMED => {
                     Some(Rows::new(weight, 0, [1, len, 0])?)
                 }
@@ -243,6 +244,7 @@ impl<T: Value<Float: Value>> Call<'_, T> {
             row_stride: 0,
             scales: [self.turn.cos_scale, self.turn.sin_scale].map(Float::nearest),
             weights: std::ptr::null(),
+            token_factors: std::ptr::null(),
             eps: Float::nearest(0.0),
             prefetches: false,
         };
@@ -285,13 +287,14 @@ unsafe fn run_normed<T: Element>(level: Level, mut tile: Tile<T>, norm: &Norm, w
     let plan = NormPlan {
         eps: norm.eps,
         adds_one: norm.adds_one,
+        across_heads: false,
         weight_is_f32: norm.weight.dtype() == DType::F32,
         weight_offset: 0,
         weight_stride: 1,
     };
     let widen = WidenWeights::<T> {
         norm: &plan,
-        head_dim: tile.channels.head_dim,
+        len: tile.channels.head_dim,
         storage: weights,
         to,
     };

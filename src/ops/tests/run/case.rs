@@ -44,6 +44,7 @@ pub struct Stored {
 pub struct Weight {
     pub is_f32: bool,
     pub adds_one: bool,
+    pub across_heads: bool,
     pub offset: usize,
     pub stride: usize,
 }
@@ -71,7 +72,7 @@ pub struct Pages {
 }
 
 prop_compose! {
-    fn pages()(
+    pub fn pages()(
         block_size in select(&[1, 3, 16][..]),
         order in prop_oneof![
             2 => Just(vec![0, 1, 2, 3, 4]),
@@ -101,7 +102,7 @@ prop_compose! {
         copied in prop::option::weighted(0.3, select(&[1, 5, 24, 64, 136][..])),
         is_flat in prop::bool::weighted(0.3),
         memory in memory(),
-        weight in prop::option::weighted(0.6, (any::<bool>(), any::<bool>(), 0..8usize)),
+        weight in prop::option::weighted(0.6, (any::<[bool; 3]>(), 0..8usize)),
         target in prop_oneof![
             1 => Just(Target::New),
             1 => Just(Target::InPlace),
@@ -112,9 +113,10 @@ prop_compose! {
         stored in prop::option::weighted(0.6, stored()),
     ) -> Operand {
         let stored = stored.filter(|_| !matches!(target, Target::New | Target::InPlace));
-        let weight = weight.map(|(is_f32, adds_one, place)| Weight {
+        let weight = weight.map(|([is_f32, adds_one, across_heads], place)| Weight {
             is_f32,
             adds_one,
+            across_heads,
             offset: usize::from(place == 0),
             stride: 1 + usize::from(place == 1),
         });

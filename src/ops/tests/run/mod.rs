@@ -1,6 +1,7 @@
 //! Every back end against the reference, with three operands, norms and paged caches.
 
 mod case;
+mod in_cache;
 mod served;
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -109,12 +110,14 @@ impl Case {
             } else {
                 self.dtype
             };
-            let stored = noise(&[weight.offset + head_dim, weight.stride], dtype, seed + 1)?;
+            let len = head_dim * if weight.across_heads { dims[1] } else { 1 };
+            let stored = noise(&[weight.offset + len, weight.stride], dtype, seed + 1)?;
             let column = stored.to_device(device)?.get_on_dim(1, 0)?;
             Ok(Norm {
-                weight: column.narrow(0, weight.offset, head_dim)?,
+                weight: column.narrow(0, weight.offset, len)?,
                 eps: 1e-3,
                 adds_one: weight.adds_one,
+                across_heads: weight.across_heads,
             })
         };
         let src_dims = match operand.is_flat {

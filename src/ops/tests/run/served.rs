@@ -6,10 +6,10 @@ use crate::ops::Channels;
 use crate::ops::tests::samples::DTYPES;
 
 /// Tokens that fill a tile of the CPU and a block of a cache, and begin another of each.
-const MORE_THAN_A_BAND: usize = if cfg!(target_family = "wasm") { 67 } else { 19 };
+pub const MORE_THAN_A_BAND: usize = if cfg!(target_family = "wasm") { 67 } else { 19 };
 
 /// q into a new tensor, and k and v into vLLM's caches.
-fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
+pub fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
     let paged = |order: [usize; 5], x| {
         Target::Pages(Pages {
             block_size: 16,
@@ -31,6 +31,7 @@ fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Case {
         weight: copied.is_none().then_some(Weight {
             is_f32: false,
             adds_one: false,
+            across_heads: false,
             offset: 0,
             stride: 1,
         }),
@@ -68,8 +69,28 @@ fn normed_heads_of_any_size_go_into_the_caches_of_vllm() -> Result<()> {
     served(DType::BF16, 8, 35, MORE_THAN_A_BAND).run()
 }
 
+#[test]
+fn a_norm_across_heads_spans_any_number_of_tiles() -> Result<()> {
+    let check = |dtype, head_dim, heads, tokens| {
+        let mut case = served(dtype, head_dim, heads, tokens);
+        let weights = case.operands.iter_mut().filter_map(|x| x.weight.as_mut());
+        weights.for_each(|weight| weight.across_heads = true);
+        case.run()?;
+        // In place, the first tile must not change the mean of the last.
+        case.operands[0].target = Target::InPlace;
+        case.operands[1].heads = heads;
+        with_caches(case, DType::F16).run()
+    };
+    for dtype in DTYPES {
+        check(dtype, 128, 12, 2)?;
+    }
+    // More weights than fit on the stack.
+    check(DType::F32, 128, 40, 1)?;
+    check(DType::BF16, 8, 35, MORE_THAN_A_BAND)
+}
+
 /// The same with caches of another dtype. vLLM packs 16 bytes of keys, whatever their dtype.
-fn with_caches(mut case: Case, dtype: DType) -> Case {
+pub fn with_caches(mut case: Case, dtype: DType) -> Case {
     let scale = (dtype == DType::F8E4M3).then_some(0.02);
     let [_, k, v] = &mut case.operands;
     [k.stored, v.stored] = [Some(Stored { dtype, scale }); 2];
@@ -131,6 +152,7 @@ fn nan_and_infinity_come_through_a_norm_as_in_the_reference() -> Result<()> {
                     weight,
                     eps: 1e-6,
                     adds_one: true,
+                    across_heads: false,
                 })
             };
             let (turn, table) = (case.turn(), case.table()?);
