@@ -60,8 +60,9 @@ pub mod positions;
 mod query_scale;
 pub mod rotary_emb;
 mod rotation;
+mod setting;
 
-pub use config::{ConfigReader, Note, NoteKind, Origin, RopeConfig, RopeParameters, Setting};
+pub use config::{ConfigReader, Note, NoteKind, RopeConfig, RopeParameters};
 pub use convention::{Direction, RotarySlice, Tower};
 pub use embedding::*;
 pub use error::{Error, ErrorKind, Result};
@@ -72,6 +73,7 @@ pub use ops::KernelPath;
 pub use pairing::Pairing;
 pub use query_scale::QueryScale;
 pub use rotation::Rotation;
+pub use setting::{Origin, Setting};
 
 /// Runs the snippets of the manual as tests.
 #[cfg(doctest)]

@@ -37,7 +37,15 @@ fn names(heading: &str, column: usize) -> BTreeSet<&'static str> {
 #[test]
 fn the_refused_models_are_those_of_the_code() {
     let refused = models::all().filter(|(_, known)| matches!(known, Known::Refused(_)));
-    assert_eq!(names("Refused", 0), refused.map(|(name, _)| name).collect());
+    // Another page lists the diffusion transformers.
+    let diffusion = models::diffusion::REFUSED.iter();
+    let elsewhere: Vec<_> = diffusion
+        .flat_map(|(names, _)| names.split_whitespace())
+        .collect();
+    let refused = refused
+        .map(|(name, _)| name)
+        .filter(|name| !elsewhere.contains(name));
+    assert_eq!(names("Refused", 0), refused.collect());
 }
 
 #[test]

@@ -3,13 +3,13 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
-use crate::error::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::limits::{MAX_HEAD_DIM, MAX_LAYERS};
-use super::report::Origin;
 use super::value::{MAX_WHOLE, printable, quote};
+use crate::error::{Error, ErrorKind, Result};
+use crate::setting::Origin;
 
 #[derive(Clone, Debug)]
 pub struct Field<'a> {

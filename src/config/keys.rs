@@ -1,4 +1,4 @@
-//! The names under which values cross the seam, which are Hugging Face's.
+//! The names under which values pass from a front end to `resolve`, which are Hugging Face's.
 
 pub type Key = &'static str;
 

@@ -2,12 +2,13 @@
 //!
 //! | Step | Module | Turns | Into |
 //! |---|---|---|---|
-//! | gather | `json`, `gguf` | a file | `Stated`: every value on offer, for each class of layers |
+//! | gather | `json`, `gguf` | a file | `Stated`: every candidate value, for each class of layers |
 //! | choose | `resolve::choose` | that and the overrides | `Choices`: the value that counts for each key |
 //! | build | `resolve::build` | those values | a `Spec` |
 //!
 //! `request` runs the three. `stated` is the seam: nothing after it knows a file format or a model.
 
+mod document;
 mod field;
 mod gguf;
 mod json;
@@ -15,18 +16,22 @@ mod keys;
 pub(crate) mod limits;
 mod numbering;
 mod overrides;
+mod parameter_object;
 mod parameters;
 mod reader;
 mod report;
 mod request;
 mod resolve;
 mod rope_config;
+mod rope_types;
+mod section;
 mod stated;
+mod usage;
 mod value;
 
 pub use parameters::RopeParameters;
 pub use reader::ConfigReader;
-pub use report::{Note, NoteKind, Origin, Setting};
-#[cfg(test)]
-pub(crate) use resolve::scaling::ROPE_TYPES;
+pub use report::{Note, NoteKind};
 pub use rope_config::RopeConfig;
+#[cfg(test)]
+pub(crate) use rope_types::ROPE_TYPES;

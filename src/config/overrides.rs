@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::Result;
 use serde_json::{Value, json};
 
 use super::field::Field;
-use super::json::parameter_object::{
+use super::keys::{DIRECTION, HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_SLICE};
+use super::parameter_object::{
     entries, has_flat_keys, layer_entries, stated_type, unread_parameters,
 };
-use super::keys::{DIRECTION, HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_SLICE};
 use super::parameters::RopeParameters;
-use super::report::Origin;
-use super::stated::{Offer, Rank, Unread};
+use super::stated::{Candidate, Rank, Unread};
 use super::value::Object;
 use crate::Pairing;
 use crate::convention::{Direction, RotarySlice, Tower};
+use crate::error::Result;
+use crate::setting::Origin;
 
 /// A front end heeds `tower`, `convention` and `layer_types`, and the layer types that
-/// `parameters` names, because they change the classes. The rest become offers.
+/// `parameters` names, because they change the classes. The rest become candidates.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub tower: Option<Tower>,
@@ -64,12 +64,12 @@ impl Overrides {
         old_type.filter(|_| field.origin == Origin::Override)
     }
 
-    /// The offers for the layer type that has these names, and the flat ones if they reach it.
-    pub fn offers<'n>(
+    /// The candidates for the layer type that has these names, and the flat ones if they reach it.
+    pub fn candidates<'n>(
         &self,
         names: impl Iterator<Item = &'n str>,
         takes_flat: bool,
-    ) -> Result<Vec<Offer<'_>>> {
+    ) -> Result<Vec<Candidate<'_>>> {
         let (flat, mut fields) = (self.parameters.section(), Vec::new());
         for name in names {
             fields.extend(flat.section(name)?.iter().flat_map(entries));
@@ -86,8 +86,8 @@ impl Overrides {
         ];
         let others = others.into_iter().filter(|(_, value)| !value.is_null());
         fields.extend(others.map(|(key, value)| (key, Field::new(Origin::Override, key, value))));
-        let offer = |(key, field)| Offer::new(key, field, Rank::Override);
-        Ok(fields.into_iter().map(offer).collect())
+        let candidate = |(key, field)| Candidate::new(key, field, Rank::Override);
+        Ok(fields.into_iter().map(candidate).collect())
     }
 
     /// Whether any parameter names no layer type.

@@ -2,16 +2,16 @@
 
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
-use super::json::document::Document;
-use super::json::parameter_object::layer_entries;
-use super::json::section::Section;
-use super::report::Origin;
-use super::resolve::scaling::{self, RopeType};
+use super::document::Document;
+use super::parameter_object::layer_entries;
+use super::rope_types::{self, RopeType};
+use super::section::Section;
 use super::value::{Object, normalize_numbers, number};
+use crate::error::{Error, Result};
+use crate::setting::Origin;
 use crate::{AxialLayout, MropeLayout};
 
 /// A `rope_parameters` object: a rope type and its keys, or one such object per layer type.
@@ -100,6 +100,15 @@ impl RopeParameters {
     /// [interleaved](crate::Pairing::Interleaved) pairs.
     pub fn axial_blocks(channels: &[usize]) -> Self {
         Self::of_type("axial").with("axes_dims", channels)
+    }
+
+    /// Sets an NTK `alpha` for each block of [`axial_blocks`](Self::axial_blocks). A block of `w`
+    /// channels then has the base `theta * alpha^(w / (w - 2))`.
+    pub fn with_axes_alpha(self, alphas: &[f64]) -> Self {
+        self.with(
+            "axes_alpha",
+            Value::from_iter(alphas.iter().copied().map(number)),
+        )
     }
 
     /// Sets `rope_theta`, the base of the frequencies.
@@ -200,7 +209,7 @@ impl RopeParameters {
         let nested = layer_entries(&flat).map(|(_, entry)| entry);
         for section in nested.chain([flat.clone()]) {
             for (key, field) in section.fields() {
-                scaling::check(key, &field)?;
+                rope_types::check(key, &field)?;
             }
             if let Some(name) = section.get("rope_type").or_else(|| section.get("type")) {
                 RopeType::named_by(&name)?;

@@ -3,20 +3,20 @@
 use std::io::{Read, Seek};
 use std::sync::Arc;
 
-use crate::error::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::document::Document;
 use super::gguf::file::GgufFile;
-use super::json::document::Document;
 use super::limits::MAX_BYTES;
 use super::numbering;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
-use super::request::{Request, Source};
+use super::request::{FrontEnd, Request};
 use super::rope_config::RopeConfig;
 use crate::Pairing;
 use crate::convention::Tower;
+use crate::error::Result;
 use crate::models::{self, Known};
 use crate::positions::Numbering;
 
@@ -171,11 +171,11 @@ impl ConfigReader {
         self.run(GgufFile::read(parts)?)
     }
 
-    fn run(&self, source: impl Source + 'static) -> Result<RopeConfig> {
+    fn run(&self, source: impl FrontEnd + 'static) -> Result<RopeConfig> {
         RopeConfig::run(self.request(source))
     }
 
-    fn request(&self, source: impl Source + 'static) -> Request {
+    fn request(&self, source: impl FrontEnd + 'static) -> Request {
         let Self {
             overrides,
             is_strict,

@@ -4,21 +4,21 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::{Result, bail};
-
 use super::json::NoFile;
 use super::numbering;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
-use super::report::{Note, Setting};
-use super::request::{BuiltClass, BuiltModel, Request};
-use super::resolve::build::Built;
+use super::report::Note;
+use super::request::{Request, ResolvedClass, ResolvedModel};
+use super::resolve::build::ResolvedRotation;
 use super::stated::UnrotatedLayer;
 use super::value::printable;
 use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
+use crate::error::{Result, bail};
 use crate::frequencies::Spec;
 use crate::positions::Numbering;
 use crate::query_scale::LayerScale;
+use crate::setting::Setting;
 use crate::{Frequencies, FrequencyKey, Pairing, QueryScale};
 
 /// A model's rotation, resolved and checked. Cheap to clone.
@@ -44,7 +44,7 @@ use crate::{Frequencies, FrequencyKey, Pairing, QueryScale};
 #[derive(Clone)]
 pub struct RopeConfig {
     request: Arc<Request>,
-    model: Arc<BuiltModel>,
+    model: Arc<ResolvedModel>,
     only: Selection,
     scale: ScaleState,
 }
@@ -181,7 +181,7 @@ impl RopeConfig {
                 .filter(|scale| !(is_rotated && scale.is_for_unrotated_only))
                 .map(|scale| scale.growth),
         };
-        let factor = |class: &BuiltClass| class.rotation.softmax_scale_factor;
+        let factor = |class: &ResolvedClass| class.rotation.softmax_scale_factor;
         let usual = self.classes().next().map_or(1.0, factor);
         if self.layer_count().is_none() && self.classes().any(|class| factor(class) != usual) {
             bail!(
@@ -294,7 +294,7 @@ impl RopeConfig {
         Ok(&self.rotation()?.spec)
     }
 
-    fn rotation(&self) -> Result<&Built> {
+    fn rotation(&self) -> Result<&ResolvedRotation> {
         let mut classes = self.classes();
         let Some(first) = classes.next() else {
             bail!(NoRotation: "none of the layers of this config is rotated")
@@ -320,7 +320,7 @@ impl RopeConfig {
 
     /// The part of the model that the config describes. Axial RoPE counts as vision.
     pub fn tower(&self) -> Tower {
-        let is_axial = |class: &BuiltClass| !class.rotation.spec.unscaled.accepts_one_axis();
+        let is_axial = |class: &ResolvedClass| !class.rotation.spec.unscaled.accepts_one_axis();
         if self.classes().any(is_axial) {
             Tower::Vision
         } else {
@@ -450,7 +450,7 @@ impl RopeConfig {
     /// Splits the config into parts that have one rotation each: one for each layer type, or
     /// more where layers of a type differ.
     pub fn split(&self) -> Vec<Self> {
-        let part = |class: &BuiltClass| {
+        let part = |class: &ResolvedClass| {
             self.narrowed(Selection {
                 layer_type: class.layer_type.clone(),
                 layer: class.layers.first().copied(),
@@ -461,7 +461,7 @@ impl RopeConfig {
 
     /// The name under which a layer type's classes are kept, or `None` if layers have no types.
     fn find_layer_type(&self, name: &str) -> Result<Option<String>> {
-        let BuiltModel {
+        let ResolvedModel {
             layers, classes, ..
         } = &*self.model;
         let name = layers.usual_name(name);
@@ -495,7 +495,7 @@ impl RopeConfig {
     }
 
     /// The selected classes of layers. Those that no layer belongs to count only if no other does.
-    fn classes(&self) -> impl Iterator<Item = &BuiltClass> {
+    fn classes(&self) -> impl Iterator<Item = &ResolvedClass> {
         let Selection { layer_type, layer } = &self.only;
         let selected = self.model.classes.iter().filter(move |class| {
             (layer_type.is_none() || class.layer_type == *layer_type)
@@ -506,7 +506,7 @@ impl RopeConfig {
     }
 }
 
-fn label(class: &BuiltClass) -> String {
+fn label(class: &ResolvedClass) -> String {
     let name = printable(class.layer_type.as_deref().unwrap_or("one"));
     match class.layers.first() {
         Some(first) => format!("{name} from layer {first}"),
@@ -518,8 +518,8 @@ fn label(class: &BuiltClass) -> String {
 /// Where the values came from, and so the notes, make no difference.
 impl PartialEq for RopeConfig {
     fn eq(&self, other: &Self) -> bool {
-        fn facts(class: &BuiltClass) -> impl PartialEq {
-            let Built {
+        fn facts(class: &ResolvedClass) -> impl PartialEq {
+            let ResolvedRotation {
                 spec,
                 softmax_scale_factor,
                 ..

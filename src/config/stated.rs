@@ -1,16 +1,16 @@
-//! The seam: all that a file says about its rotation, in a form that names no format and no model.
+//! The interface between the front ends and `resolve`: all that a file says about its rotation, in a form that names no format and no model.
 //!
-//! A front end gathers this, and is then done. Each class needs offers for `rope_theta` and
+//! A front end gathers this, and is then done. Each class needs candidates for `rope_theta` and
 //! `head_dim`. Without others it is Llama's: unscaled, half-split and on the whole head.
 
 use serde_json::Value;
 
 use super::field::Field;
 use super::keys::Key;
-use super::report::Origin;
-use super::resolve::usage::Usage;
+use super::usage::Usage;
 use crate::convention::Rules;
 use crate::query_scale::Growth;
+use crate::setting::Origin;
 
 pub struct Stated<'a> {
     /// The model whose conventions are followed.
@@ -63,13 +63,13 @@ pub struct LayerClass<'a> {
     pub layers: Vec<usize>,
     /// Whether only the model's defaults name this class, which then need not fit its sizes.
     pub is_spare: bool,
-    pub offers: Vec<Offer<'a>>,
+    pub candidates: Vec<Candidate<'a>>,
     pub rules: Rules,
 }
 
 /// One value that a key could take.
 #[derive(Clone)]
-pub struct Offer<'a> {
+pub struct Candidate<'a> {
     pub key: Key,
     pub field: Field<'a>,
     pub rank: Rank,
@@ -79,7 +79,7 @@ pub struct Offer<'a> {
     pub basis: &'static [Key],
 }
 
-/// Precedence, the winner first. Of two offers of one rank, the earlier wins.
+/// Precedence, the winner first. Of two candidates of one rank, the earlier wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     Override,
@@ -140,7 +140,7 @@ impl Layers {
     }
 }
 
-impl<'a> Offer<'a> {
+impl<'a> Candidate<'a> {
     pub fn new(key: Key, field: Field<'a>, rank: Rank) -> Self {
         Self {
             key,

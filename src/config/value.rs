@@ -1,4 +1,4 @@
-//! Numbers, text and lists as they cross the seam, and as messages show them.
+//! Numbers, text and lists as they pass from a front end to `resolve`, and as messages show them.
 
 use serde_json::Value;
 

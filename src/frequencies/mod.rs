@@ -3,25 +3,17 @@
 //! Everything here is plain `f64` arithmetic on values that `config` has already checked.
 
 pub(crate) mod axial;
-pub(crate) mod dynamic;
-pub(crate) mod gte_ntk;
 mod length_switch;
-pub(crate) mod linear;
-pub(crate) mod llama3;
-pub(crate) mod longrope;
 pub(crate) mod mrope;
-pub(crate) mod proportional;
 mod scaling;
 mod spec;
-pub(crate) mod stepped_ntk;
-pub(crate) mod yarn;
 
 use crate::error::{Result, bail};
 
 pub use axial::AxialLayout;
 pub(crate) use length_switch::LengthSwitch;
 pub use mrope::MropeLayout;
-pub(crate) use scaling::Scaling;
+pub(crate) use scaling::{Scaling, longrope_magnitude, yarn_magnitude, yarn_ramp};
 pub(crate) use spec::Spec;
 
 /// Far above any real frequency, and low enough that no position overflows an angle.

@@ -2,7 +2,7 @@
 
 use super::layers::{LayerType, Pattern, Rotated};
 use super::numbering::{Ids, Rule};
-use super::row::{Blocks, Change, Channels, Computed, Family, Head, Keys, Switch, Then};
+use super::row::{Aliases, Blocks, Change, Channels, Computed, Family, Head, Switch, Then};
 use super::when::When;
 use crate::convention::{Axes, Direction, RotarySlice, Width};
 use crate::{AxialLayout, MropeLayout, Pairing};
@@ -77,10 +77,10 @@ impl Family {
     pub const fn fills_entries(self) -> Self { Self { fills_entries: true, ..self } }
     pub const fn entries_stand_alone(self) -> Self { Self { entries_stand_alone: true, ..self } }
     pub const fn reads_entries(self) -> Self { Self { reads_entries: true, ..self } }
-    pub const fn lists(self, lists: Keys) -> Self { Self { lists, ..self } }
+    pub const fn lists(self, lists: Aliases) -> Self { Self { lists, ..self } }
     pub const fn scales_listed_layers(self) -> Self { Self { scales_listed_layers: true, ..self } }
 
-    pub const fn keys(self, keys: Keys) -> Self { Self { keys, ..self } }
+    pub const fn keys(self, keys: Aliases) -> Self { Self { keys, ..self } }
     pub const fn other_keys(self, other_keys: &'static str) -> Self { Self { other_keys, ..self } }
     pub const fn overlooked(self, keys: &'static [&'static str]) -> Self { Self { overlooked: keys, ..self } }
     pub const fn only_types(mut self, types: &'static [&'static str]) -> Self {
@@ -90,7 +90,7 @@ impl Family {
     pub const fn computed(self, key: &'static str, from: &'static str, formula: fn(f64) -> f64) -> Self {
         Self { computed: Some(Computed { key, from, formula }), ..self }
     }
-    pub const fn type_names(self, names: Keys) -> Self { Self { type_names: names, ..self } }
+    pub const fn type_names(self, names: Aliases) -> Self { Self { type_names: names, ..self } }
     pub const fn dynamic_starts_at_trained_len(mut self) -> Self {
         self.rules.dynamic_starts_at_trained_len = true;
         self

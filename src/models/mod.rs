@@ -6,7 +6,7 @@
 
 mod builders;
 mod containers;
-mod diffusion;
+pub mod diffusion;
 mod generic;
 pub mod gguf;
 mod layers;
@@ -96,9 +96,8 @@ pub fn all() -> impl Iterator<Item = (&'static str, Known)> {
     let containers = containers::CONTAINERS
         .iter()
         .map(|row| (row.names, Known::Container(row)));
-    let refused = refused::REFUSED
-        .iter()
-        .map(|&(names, why)| (names, Known::Refused(why)));
+    let refused = refused::REFUSED.iter().chain(diffusion::REFUSED);
+    let refused = refused.map(|&(names, why)| (names, Known::Refused(why)));
     let rows = families.chain(containers).chain(refused);
     rows.flat_map(|(names, known)| names.split_whitespace().map(move |name| (name, known)))
 }
@@ -143,7 +142,7 @@ mod tests {
         for container in containers::CONTAINERS {
             let name = container.names.split(' ').next().unwrap();
             if let Some((_, Some(Ids::Rule(rule)))) = ids_of(name, Tower::Text) {
-                assert!(!matches!(rule.scheme, numbering::Scheme::Text), "{name}");
+                assert!(!rule.is_for_text_alone(), "{name}");
             }
         }
     }

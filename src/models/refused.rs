@@ -4,7 +4,6 @@
 pub const REFUSED: &[(&str, &str)] = &[
     ("hunyuan_vl hunyuan_vl_text", "it gives the two channels of a pair different position axes, which is no rotation"),
     ("vjepa2", "it gives the two channels of a pair different frequencies, which is no rotation"),
-    ("ErnieImageTransformer2DModel", "it gives the two channels of a pair different angles, which is no rotation"),
     ("Transformer2DModel", "in diffusers it does not rotate, and in ACE-Step it gives the two channels of a pair different \
         angles, which is no rotation"),
     ("esmfold2", "it rotates by the coordinates of atoms; for its language model, pass its esmc_config"),

@@ -6,7 +6,9 @@ use super::when::When;
 use crate::Pairing;
 use crate::convention::{Axes, Direction, RotarySlice, Rules, Tower};
 
-pub type Keys = &'static [(&'static str, &'static str)];
+pub type Keys = Aliases;
+/// Pairs of a usual name and a model's own name for the same thing.
+pub type Aliases = &'static [(&'static str, &'static str)];
 
 /// How the size of a head follows from the config.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,6 +33,8 @@ pub enum Head {
     Downsampled,
     /// `hidden_size`, since the rotation comes before the split into heads.
     Unsplit,
+    /// The sum of the blocks of the position axes.
+    OfBlocks,
 }
 
 /// Whether the config counts the rotated channels, besides giving their share of a head.
@@ -133,12 +137,12 @@ pub struct Family {
     /// Whether transformers reads an entry for each layer type, though none has defaults.
     pub reads_entries: bool,
     /// Pairs of a key and the list that gives it for each layer.
-    pub lists: Keys,
+    pub lists: Aliases,
     /// Whether only the layers in `rope_scaling_layers` are scaled.
     pub scales_listed_layers: bool,
 
     /// Pairs of a common key and the family's own name for it.
-    pub keys: Keys,
+    pub keys: Aliases,
     /// For a file format, its keys that say nothing of the rotation. A file that was taken for the
     /// format must have no others, unless this is empty.
     pub other_keys: &'static str,
@@ -146,7 +150,7 @@ pub struct Family {
     pub overlooked: &'static [&'static str],
     pub computed: Option<Computed>,
     /// Pairs of a rope type as the family names it, and as this crate does.
-    pub type_names: Keys,
+    pub type_names: Aliases,
     pub reads_rope_interleave: bool,
     pub reads_alpha: bool,
     /// Whether the row stands for no model in particular.

@@ -1,33 +1,33 @@
 //! Values that several rows share, or that are too long for one.
 
 use super::layers::*;
-use super::row::{Keys, Then};
+use super::row::{Aliases, Then};
 use super::when::When;
 
 pub const WINDOW_PATTERN: &str = "sliding_window_pattern";
 
-pub const BLOCK_TYPES: Keys = &[("layer_types", "layers_block_type")];
-pub const DBRX_KEYS: Keys = &[
+pub const BLOCK_TYPES: Aliases = &[("layer_types", "layers_block_type")];
+pub const DBRX_KEYS: Aliases = &[
     ("hidden_size", "d_model"),
     ("num_attention_heads", "n_heads"),
     ("num_hidden_layers", "n_layers"),
     ("max_position_embeddings", "max_seq_len"),
     ("rope_theta", "attn_config.rope_theta"),
 ];
-pub const GPTJ_KEYS: Keys = &[
+pub const GPTJ_KEYS: Aliases = &[
     ("hidden_size", "n_embd"),
     ("num_attention_heads", "n_head"),
     ("num_hidden_layers", "n_layer"),
     ("max_position_embeddings", "n_positions"),
 ];
 /// The sizes in a `params.json`.
-pub const PARAMS_KEYS: Keys = &[
+pub const PARAMS_KEYS: Aliases = &[
     ("hidden_size", "dim"),
     ("num_attention_heads", "n_heads"),
     ("num_hidden_layers", "n_layers"),
     ("max_position_embeddings", "max_seq_len"),
 ];
-pub const NEOX_KEYS: Keys = &[
+pub const NEOX_KEYS: Aliases = &[
     ("rope_theta", "rotary_emb_base"),
     ("partial_rotary_factor", "rotary_pct"),
 ];
@@ -53,8 +53,8 @@ pub const EAGLE: &str = "an EAGLE drafter may pair channels as its target model 
 pub const TWO_CSMS: &str = "these pairs are for the checkpoint with transformers' tensor names; for Sesame's original, \
     which Candle's csm loads, pass Pairing::Interleaved to RopeConfig::with_pairing";
 
-pub const YARN_IS_LONGROPE: Keys = &[("yarn", "longrope")];
-pub const NOMIC_KEYS: Keys = &[
+pub const YARN_IS_LONGROPE: Aliases = &[("yarn", "longrope")];
+pub const NOMIC_KEYS: Aliases = &[
     ("hidden_size", "n_embd"),
     ("num_attention_heads", "n_head"),
     ("num_hidden_layers", "n_layer"),

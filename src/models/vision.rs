@@ -4,16 +4,16 @@ use super::layers::{CONV, FULL, pattern};
 use super::numbering::towers::*;
 use super::row::Head::{AlwaysSplit, Downsampled, EmbedDim, Fixed, Unsplit};
 use super::row::Then::{Change, Refuse};
-use super::row::{Family, Keys, family};
+use super::row::{Aliases, Family, family};
 use super::when::When::{Has, Inside};
 use crate::AxialLayout::*;
 use crate::Pairing;
 
-const QWEN_KEYS: Keys = &[
+const QWEN_KEYS: Aliases = &[
     ("num_attention_heads", "num_heads"),
     ("num_hidden_layers", "depth"),
 ];
-const SAM2_KEYS: Keys = &[
+const SAM2_KEYS: Aliases = &[
     ("hidden_size", "memory_attention_hidden_size"),
     (
         "num_attention_heads",

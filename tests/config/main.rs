@@ -4,7 +4,6 @@ mod advice;
 #[path = "../common/mod.rs"]
 mod common;
 mod dialects;
-mod examples;
 mod files;
 mod in_code;
 mod layers;

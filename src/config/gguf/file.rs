@@ -4,15 +4,15 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek};
 
-use crate::error::{Error, ErrorKind, Result, bail};
 use serde_json::Value;
 
 use super::header::Header;
 use crate::config::field::Field;
-use crate::config::report::Origin;
-use crate::config::resolve::usage::Usage;
+use crate::config::usage::Usage;
 use crate::config::value::{printable, quote};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::models::gguf::{Spellings, without_settings};
+use crate::setting::Origin;
 
 const ARCHITECTURE: &str = "general.architecture";
 
@@ -128,14 +128,14 @@ impl GgufFile {
 }
 
 /// The keys of a file's own architecture, by what follows its name.
-pub(super) struct Keys<'a, 'u> {
+pub(super) struct Metadata<'a, 'u> {
     pub file: &'a GgufFile,
     pub prefix: &'u str,
     pub spellings: Spellings,
     pub usage: &'u Usage,
 }
 
-impl<'a> Keys<'a, '_> {
+impl<'a> Metadata<'a, '_> {
     /// The value under llama.cpp's key, or else under Ollama's.
     pub fn get(&self, key: &str) -> Option<Field<'a>> {
         let others = self.spellings.iter().filter(|(usual, _)| *usual == key);
@@ -153,7 +153,7 @@ impl<'a> Keys<'a, '_> {
         Some(first)
     }
 
-    /// A value that the front end uses itself, and does not offer.
+    /// A value that the front end uses itself, and does not pass on.
     pub fn take(&self, key: &str) -> Option<Field<'a>> {
         self.get(key).inspect(|field| self.usage.mark_used(field))
     }

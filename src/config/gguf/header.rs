@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 
-use crate::error::{Error, Result, bail};
 use half::{bf16, f16};
 use serde_json::{Map, Value};
 
 use crate::config::value::{number, printable};
+use crate::error::{Error, Result, bail};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 

@@ -1,12 +1,11 @@
 //! Which layers of a GGUF model have a sliding window, and which are rotated.
 
-use crate::error::{Result, bail};
-
-use super::file::Keys;
+use super::file::Metadata;
 use crate::config::field::Field;
 use crate::config::limits::MAX_LAYERS;
 use crate::config::value::printable;
 use crate::convention::{FULL, SLIDING};
+use crate::error::{Result, bail};
 use crate::models::gguf::{Architecture, Sliding, Unrotated, When};
 
 const ROPE_PATTERN: &str = "attention.rope_pattern";
@@ -22,7 +21,11 @@ pub(super) struct LayerFlags {
 
 impl LayerFlags {
     /// `layer_types`, if set in code, replace the file's number of layers and their types.
-    pub fn read(keys: &Keys, row: &Architecture, layer_types: Option<&[String]>) -> Result<Self> {
+    pub fn read(
+        keys: &Metadata,
+        row: &Architecture,
+        layer_types: Option<&[String]>,
+    ) -> Result<Self> {
         let (slides, has_window) = match (layer_types, row.sliding) {
             (Some(types), _) => {
                 let slides = slides_by_type(types)?;
@@ -72,7 +75,7 @@ fn slides_by_type(types: &[String]) -> Result<Vec<bool>> {
     types.iter().map(slides).collect()
 }
 
-fn layer_count(keys: &Keys, row: &Architecture) -> Result<usize> {
+fn layer_count(keys: &Metadata, row: &Architecture) -> Result<usize> {
     let blocks = keys.require("block_count")?.whole(1, MAX_LAYERS)?;
     if row.is_all_drafts {
         return Ok(blocks);
@@ -80,7 +83,7 @@ fn layer_count(keys: &Keys, row: &Architecture) -> Result<usize> {
     Ok(blocks - whole_or_zero(keys, "nextn_predict_layers", blocks - 1)?)
 }
 
-fn has_window(keys: &Keys, when: When, count: usize) -> Result<bool> {
+fn has_window(keys: &Metadata, when: When, count: usize) -> Result<bool> {
     let window = keys.take("attention.sliding_window");
     let is_open = window.map(|window| window.non_negative()).transpose()?;
     let is_open = is_open.map(|window| window > 0.0);
@@ -92,7 +95,7 @@ fn has_window(keys: &Keys, when: When, count: usize) -> Result<bool> {
     })
 }
 
-fn slides(keys: &Keys, sliding: &Sliding, count: usize) -> Result<Vec<bool>> {
+fn slides(keys: &Metadata, sliding: &Sliding, count: usize) -> Result<Vec<bool>> {
     if let When::NotCompressed = sliding.when {
         let is_compressed = flags(&keys.require("attention.compress_ratios")?, count)?;
         return Ok(inverted(is_compressed));
@@ -110,7 +113,12 @@ fn slides(keys: &Keys, sliding: &Sliding, count: usize) -> Result<Vec<bool>> {
 }
 
 /// The layers that one rule lets rotate.
-fn rotated(keys: &Keys, rule: Unrotated, slides: &[bool], has_window: bool) -> Result<Vec<bool>> {
+fn rotated(
+    keys: &Metadata,
+    rule: Unrotated,
+    slides: &[bool],
+    has_window: bool,
+) -> Result<Vec<bool>> {
     let count = slides.len();
     let each = |rotates: &dyn Fn(usize) -> bool| (0..count).map(rotates).collect::<Vec<_>>();
     let flags_or = |key, default| keys.take(key).map_or(Ok(default), |f| flags(&f, count));
@@ -194,6 +202,6 @@ fn inverted(flags: Vec<bool>) -> Vec<bool> {
     flags.into_iter().map(|flag| !flag).collect()
 }
 
-fn whole_or_zero(keys: &Keys, key: &str, max: usize) -> Result<usize> {
+fn whole_or_zero(keys: &Metadata, key: &str, max: usize) -> Result<usize> {
     keys.take(key).map_or(Ok(0), |field| field.whole(0, max))
 }

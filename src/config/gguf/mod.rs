@@ -2,34 +2,33 @@
 //!
 //! `header` reads the bytes of a file, and `file` joins the parts of a model. `models::gguf` has
 //! the model's row, by which `layers` sorts its layers into sliding and global ones. For each of
-//! the two, `offers`, `scaling` and `yarn` collect the values.
+//! the two, `candidates`, `scaling` and `yarn` collect the values.
 
+mod candidates;
 pub mod file;
 mod header;
 mod layers;
-mod offers;
 mod scaling;
 mod yarn;
-
-use crate::error::{Result, bail};
 
 use super::field::Field;
 use super::keys::THETA;
 use super::limits::MAX_LAYERS;
 use super::overrides::Overrides;
 use super::report::NoteKind;
-use super::request::Source;
-use super::resolve::usage::Usage;
+use super::request::FrontEnd;
 use super::stated::{LayerClass, Layers, Stated, Unread, UnrotatedLayer};
+use super::usage::Usage;
 use super::value::{printable, quote};
 use crate::convention::{FULL, SLIDING, Tower};
+use crate::error::{Result, bail};
 use crate::models::full_if;
 use crate::models::gguf::{self as architectures, Architecture, Scaling};
-use file::{GgufFile, Keys};
+use candidates::{BASE, Candidates, SLIDING_BASE, default_base};
+use file::{GgufFile, Metadata};
 use layers::LayerFlags;
-use offers::{BASE, Offers, SLIDING_BASE, default_base};
 
-impl Source for GgufFile {
+impl FrontEnd for GgufFile {
     fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
         gather(self, overrides)
     }
@@ -41,7 +40,7 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     if overrides.tower == Some(Tower::Vision) {
         bail!(Unsupported: "a GGUF file states no rotation of a vision tower: read the model's config.json")
     }
-    let keys = Keys {
+    let keys = Metadata {
         file,
         prefix: architecture.text()?,
         spellings: row.spellings,
@@ -67,14 +66,14 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
             unrotated_types.extend(flags.slides.contains(&slides).then(|| name.to_owned()));
             continue;
         }
-        let mut offers = Offers::new(&keys, row, slides, overrides.head_dim)?;
-        scaling::add(&mut offers)?;
+        let mut candidates = Candidates::new(&keys, row, slides, overrides.head_dim)?;
+        scaling::add(&mut candidates)?;
         classes.push(LayerClass {
             layer_type: has_types.then(|| name.to_owned()),
             layers,
             is_spare: false,
-            offers: offers.list,
-            rules: offers.rules,
+            candidates: candidates.list,
+            rules: candidates.rules,
         });
     }
     classes.sort_by_key(|class| class.layers[0]);
@@ -154,7 +153,7 @@ fn find_row(
 }
 
 /// The file has no base where llama.cpp looks, so a default is about to stand in for it.
-fn check_default_base(keys: &Keys, row: &Architecture) -> Result<()> {
+fn check_default_base(keys: &Metadata, row: &Architecture) -> Result<()> {
     let key = format!("{}.{BASE}", printable(keys.prefix));
     let sliding_base = keys.get(SLIDING_BASE).map(|field| field.path);
     // Another tool's spelling, or a key of another architecture.

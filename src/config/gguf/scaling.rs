@@ -1,15 +1,15 @@
 //! The `rope.scaling` keys and the factor tensors of one class of layers.
 
-use crate::error::{Result, bail};
-
+use super::candidates::{BASE, Candidates};
 use super::header::{FREQUENCY_FACTORS, LONG_FACTORS, SHORT_FACTORS};
-use super::offers::{BASE, Offers};
 use super::yarn;
 use crate::config::field::Field;
 use crate::config::keys::{self, ROPE_TYPE, ROTARY_DIM, TRAINED_LEN};
-use crate::config::report::{NoteKind, Origin};
+use crate::config::report::NoteKind;
 use crate::config::value::printable;
+use crate::error::{Result, bail};
 use crate::models::gguf::{Factors, Scaling, SlidingScaling, Width};
+use crate::setting::Origin;
 
 const TYPE: &str = "rope.scaling.type";
 const FACTORS: [&str; 2] = ["rope.scaling.factor", "rope.scale_linear"];
@@ -22,29 +22,29 @@ enum Divisors<'a> {
     ByLength { short: Field<'a>, long: Field<'a> },
 }
 
-pub(super) fn add(offers: &mut Offers) -> Result<()> {
-    let stated = offers.keys;
+pub(super) fn add(candidates: &mut Candidates) -> Result<()> {
+    let stated = candidates.keys;
     let rope_type = stated.get(TYPE);
     let name = rope_type
         .as_ref()
-        .map_or(Ok(implied_type(offers)), Field::text)?;
+        .map_or(Ok(implied_type(candidates)), Field::text)?;
     if let Some(field) = &rope_type
         && !matches!(name, "none" | "linear" | "yarn" | "longrope")
     {
         return Err(field.must_be("one of none, linear, yarn or longrope"));
     }
-    let scaling = match offers.row.scaling {
+    let scaling = match candidates.row.scaling {
         Scaling::Never | Scaling::NorBase => SlidingScaling::Plain,
-        _ => (offers.sliding).map_or(SlidingScaling::Scaled, |sliding| sliding.scaling),
+        _ => (candidates.sliding).map_or(SlidingScaling::Scaled, |sliding| sliding.scaling),
     };
     let is_scaled = scaling == SlidingScaling::Scaled;
-    let factor = match factor(offers, name)? {
-        None if is_scaled => factor_that_ollama_omits(offers),
+    let factor = match factor(candidates, name)? {
+        None if is_scaled => factor_that_ollama_omits(candidates),
         factor => factor,
     };
     let stretch = factor.as_ref().map_or(Ok(1.0), Field::positive)?;
-    let divisors = divisors(offers)?;
-    refuse_sliding_factor(offers)?;
+    let divisors = divisors(candidates)?;
+    refuse_sliding_factor(candidates)?;
     let is_yarn = is_scaled && name == "yarn";
     let ours = match (&factor, &divisors) {
         _ if is_yarn => "yarn",
@@ -53,9 +53,11 @@ pub(super) fn add(offers: &mut Offers) -> Result<()> {
         _ => "default",
     };
     match &rope_type {
-        Some(field) if is_scaled || name == "none" => offers.add_translated(ROPE_TYPE, field, ours),
+        Some(field) if is_scaled || name == "none" => {
+            candidates.add_translated(ROPE_TYPE, field, ours)
+        }
         _ if ours == "default" => {}
-        _ => offers.add_derived(ROPE_TYPE, "the keys and tensors of the file".into(), ours),
+        _ => candidates.add_derived(ROPE_TYPE, "the keys and tensors of the file".into(), ours),
     }
     if let (Some(field), Divisors::None, "longrope") = (&rope_type, &divisors, name) {
         let message = format_args!(
@@ -66,45 +68,47 @@ pub(super) fn add(offers: &mut Offers) -> Result<()> {
         stated.usage.note(NoteKind::Reminder, &field.path, message);
     }
 
-    add_trained_len(offers);
+    add_trained_len(candidates);
     if is_yarn {
-        yarn::add(offers, stretch)?;
+        yarn::add(candidates, stretch)?;
     }
-    offers.add_stated("factor", factor.filter(|_| is_scaled));
-    add_divisors(offers, divisors, ours == "longrope");
+    candidates.add_stated("factor", factor.filter(|_| is_scaled));
+    add_divisors(candidates, divisors, ours == "longrope");
     let has_multiplier =
-        scaling != SlidingScaling::Plain && offers.row.scaling != Scaling::Compressed;
-    let multiplier = offers
+        scaling != SlidingScaling::Plain && candidates.row.scaling != Scaling::Compressed;
+    let multiplier = candidates
         .keys
         .other_than_one("rope.scaling.attn_factor")
         .filter(|_| has_multiplier);
     let multiplier = match multiplier {
-        Some(field) if name == "yarn" && yarn::repeats_magnitude(offers, &field, stretch)? => None,
+        Some(field) if name == "yarn" && yarn::repeats_magnitude(candidates, &field, stretch)? => {
+            None
+        }
         multiplier => multiplier,
     };
     if ours == "longrope" {
         match multiplier {
-            Some(field) => offers.add_preset("attention_factor", field),
-            None => offers.add_preset_default("attention_factor", 1),
+            Some(field) => candidates.add_preset("attention_factor", field),
+            None => candidates.add_preset_default("attention_factor", 1),
         }
     } else {
-        offers.add_stated(keys::ATTENTION_MULTIPLIER, multiplier);
+        candidates.add_stated(keys::ATTENTION_MULTIPLIER, multiplier);
     }
     Ok(())
 }
 
 /// With no type a factor is linear, but Ollama's gpt-oss shows YaRN by its trained length.
-fn implied_type(offers: &Offers) -> &'static str {
-    let has_trained_len = offers.keys.get(TRAINED_LENGTH).is_some();
-    match offers.row.scaling {
+fn implied_type(candidates: &Candidates) -> &'static str {
+    let has_trained_len = candidates.keys.get(TRAINED_LENGTH).is_some();
+    match candidates.row.scaling {
         Scaling::GptOss if has_trained_len => "yarn",
         _ => "linear",
     }
 }
 
 /// Ollama's own engine knew that Gemma 3 is scaled from 4B up, so its files do not say so.
-fn factor_that_ollama_omits(offers: &Offers) -> Option<Field<'static>> {
-    let keys = offers.keys;
+fn factor_that_ollama_omits(candidates: &Candidates) -> Option<Field<'static>> {
+    let keys = candidates.keys;
     let has = |key| keys.get(key).is_some();
     let whole = |key| keys.get(key).and_then(|field| field.value.as_u64());
     let has_usual_base = keys.get(BASE).is_some_and(|base| base.path.ends_with(BASE));
@@ -116,7 +120,7 @@ fn factor_that_ollama_omits(offers: &Offers) -> Option<Field<'static>> {
     let is_large = whole("context_length") >= Some(131_072)
         || matches!(whole("block_count"), Some(34 | 48 | 62));
     let states_scaling = has(TYPE) || FACTORS.into_iter().any(has);
-    if offers.row.scaling != Scaling::Gemma3 || !is_ollamas || !is_large || states_scaling {
+    if candidates.row.scaling != Scaling::Gemma3 || !is_ollamas || !is_large || states_scaling {
         return None;
     }
     let key = format!("{}.{}", printable(keys.prefix), FACTORS[0]);
@@ -129,8 +133,8 @@ fn factor_that_ollama_omits(offers: &Offers) -> Option<Field<'static>> {
 }
 
 /// Ollama states a scaling for sliding layers, which has been 1 in every known file.
-fn refuse_sliding_factor(offers: &Offers) -> Result<()> {
-    let keys = offers.keys;
+fn refuse_sliding_factor(candidates: &Candidates) -> Result<()> {
+    let keys = candidates.keys;
     keys.take("rope.swa.scaling.type");
     match keys.other_than_one("rope.swa.scaling.factor") {
         Some(factor) => {
@@ -142,8 +146,8 @@ fn refuse_sliding_factor(offers: &Offers) -> Result<()> {
 }
 
 /// The stretch of the context, if there is one.
-fn factor<'a>(offers: &Offers<'a, '_>, rope_type: &str) -> Result<Option<Field<'a>>> {
-    let stated = offers.keys;
+fn factor<'a>(candidates: &Candidates<'a, '_>, rope_type: &str) -> Result<Option<Field<'a>>> {
+    let stated = candidates.keys;
     let Some(key) = FACTORS.into_iter().find(|key| stated.get(key).is_some()) else {
         return Ok(None);
     };
@@ -151,7 +155,7 @@ fn factor<'a>(offers: &Offers<'a, '_>, rope_type: &str) -> Result<Option<Field<'
         let reason = format_args!("{} takes precedence", winner.path);
         stated.usage.confirm(&older, &winner.value, reason);
     }
-    let Some(factor) = stated.nonzero(key).and(offers.keys.other_than_one(key)) else {
+    let Some(factor) = stated.nonzero(key).and(candidates.keys.other_than_one(key)) else {
         return Ok(None);
     };
     factor.positive()?;
@@ -162,29 +166,29 @@ fn factor<'a>(offers: &Offers<'a, '_>, rope_type: &str) -> Result<Option<Field<'
     Ok(Some(factor))
 }
 
-fn add_trained_len(offers: &mut Offers) {
-    let stated = offers.keys;
+fn add_trained_len(candidates: &mut Candidates) {
+    let stated = candidates.keys;
     let trained_len = stated.nonzero(TRAINED_LENGTH);
     if let (Some(trained_len), Some(max_len)) = (&trained_len, stated.get("context_length"))
         && trained_len.holds(&max_len.value)
     {
         stated.usage.mark_used(trained_len);
     }
-    offers.add_stated(TRAINED_LEN, trained_len);
+    candidates.add_stated(TRAINED_LEN, trained_len);
 }
 
-fn divisors<'a>(offers: &Offers<'a, '_>) -> Result<Divisors<'a>> {
-    let (file, factors) = (offers.keys.file, offers.row.factors);
+fn divisors<'a>(candidates: &Candidates<'a, '_>) -> Result<Divisors<'a>> {
+    let (file, factors) = (candidates.keys.file, candidates.row.factors);
     match factors {
         Factors::Never => return Ok(Divisors::None),
-        Factors::GlobalLayers | Factors::RequiredInGlobalLayers if offers.sliding.is_some() => {
+        Factors::GlobalLayers | Factors::RequiredInGlobalLayers if candidates.sliding.is_some() => {
             return Ok(Divisors::None);
         }
         _ => {}
     }
     let tensor = |name| {
         file.tensor(name)
-            .map(|field| of_rotated_pairs(offers, field))
+            .map(|field| of_rotated_pairs(candidates, field))
     };
     match [FREQUENCY_FACTORS, SHORT_FACTORS, LONG_FACTORS].map(tensor) {
         [Some(always), ..] => Ok(Divisors::Always(always)),
@@ -206,10 +210,13 @@ fn divisors<'a>(offers: &Offers<'a, '_>) -> Result<Divisors<'a>> {
 }
 
 /// Where global layers rotate half as much as sliding ones, the tensor is sized for those.
-fn of_rotated_pairs<'a>(offers: &Offers, mut tensor: Field<'a>) -> Field<'a> {
-    let width = offers.list.iter().find(|offer| offer.key == ROTARY_DIM);
-    if offers.row.width == Width::HalvedInGlobalLayers
-        && let Some(width) = width.and_then(|offer| offer.field.value.as_u64())
+fn of_rotated_pairs<'a>(candidates: &Candidates, mut tensor: Field<'a>) -> Field<'a> {
+    let width = candidates
+        .list
+        .iter()
+        .find(|candidate| candidate.key == ROTARY_DIM);
+    if candidates.row.width == Width::HalvedInGlobalLayers
+        && let Some(width) = width.and_then(|candidate| candidate.field.value.as_u64())
         && let Some(entries) = tensor.value.to_mut().as_array_mut()
     {
         entries.truncate(width as usize / 2);
@@ -217,23 +224,27 @@ fn of_rotated_pairs<'a>(offers: &Offers, mut tensor: Field<'a>) -> Field<'a> {
     tensor
 }
 
-fn add_divisors<'a>(offers: &mut Offers<'a, '_>, divisors: Divisors<'a>, is_the_type: bool) {
+fn add_divisors<'a>(
+    candidates: &mut Candidates<'a, '_>,
+    divisors: Divisors<'a>,
+    is_the_type: bool,
+) {
     match divisors {
         Divisors::None => {}
-        Divisors::Always(field) => offers.add_stated(keys::DIVISORS, Some(field)),
+        Divisors::Always(field) => candidates.add_stated(keys::DIVISORS, Some(field)),
         Divisors::ByLength { short, long } => {
             let message = format_args!(
                 "{} is used once the sequence outgrows the trained length, as in transformers, \
                  though llama.cpp goes by its context size; RotaryEmbedding::pinned does that too",
                 long.path
             );
-            (offers.keys.usage).note(NoteKind::Departure, &long.path, message);
+            (candidates.keys.usage).note(NoteKind::Departure, &long.path, message);
             let (short_key, long_key) = match is_the_type {
                 true => ("short_factor", "long_factor"),
                 false => (keys::DIVISORS, keys::LONG_DIVISORS),
             };
-            offers.add_stated(short_key, Some(short));
-            offers.add_stated(long_key, Some(long));
+            candidates.add_stated(short_key, Some(short));
+            candidates.add_stated(long_key, Some(long));
         }
     }
 }

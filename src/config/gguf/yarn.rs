@@ -1,15 +1,15 @@
 //! YaRN's keys, which mean different things by architecture and by the tool that wrote them.
 
-use crate::error::Result;
-
-use super::offers::Offers;
+use super::candidates::Candidates;
 use crate::config::field::Field;
 use crate::config::keys::Key;
-use crate::config::report::{NoteKind, Origin};
-use crate::config::stated::{Offer, Rank};
+use crate::config::report::NoteKind;
+use crate::config::stated::{Candidate, Rank};
 use crate::config::value::{number, printable};
-use crate::frequencies::yarn;
+use crate::error::Result;
+use crate::frequencies::yarn_magnitude;
 use crate::models::gguf::Scaling;
+use crate::setting::Origin;
 
 const EXT_FACTOR: &str = "rope.scaling.yarn_ext_factor";
 const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";
@@ -18,38 +18,45 @@ const TRUNCATE: &str = "rope.scaling.yarn_truncate";
 
 /// Whether `attn_factor` only repeats YaRN's own magnitude, as it does where a converter has put the
 /// `attention_factor` of a config.json there.
-pub(super) fn repeats_magnitude(offers: &Offers, multiplier: &Field, factor: f64) -> Result<bool> {
+pub(super) fn repeats_magnitude(
+    candidates: &Candidates,
+    multiplier: &Field,
+    factor: f64,
+) -> Result<bool> {
     // Such files have the value to four decimals or more.
-    let is_near = (multiplier.positive()? / yarn::magnitude(factor, 1.0) - 1.0).abs() < 1e-4;
-    let repeats = is_near && offers.keys.nonzero(LOG_MULTIPLIER).is_none();
+    let is_near = (multiplier.positive()? / yarn_magnitude(factor, 1.0) - 1.0).abs() < 1e-4;
+    let repeats = is_near && candidates.keys.nonzero(LOG_MULTIPLIER).is_none();
     if repeats {
         let path = &multiplier.path;
         let message = format_args!(
             "{path} repeats YaRN's magnitude, which is applied once, though llama.cpp squares it"
         );
-        offers.keys.usage.mark_used(multiplier);
-        offers.keys.usage.note(NoteKind::Departure, path, message);
+        candidates.keys.usage.mark_used(multiplier);
+        candidates
+            .keys
+            .usage
+            .note(NoteKind::Departure, path, message);
     }
     Ok(repeats)
 }
 
-pub(super) fn add(offers: &mut Offers, factor: f64) -> Result<()> {
+pub(super) fn add(candidates: &mut Candidates, factor: f64) -> Result<()> {
     use Scaling::*;
-    let (stated, scaling) = (offers.keys, offers.row.scaling);
-    offers.add_preset_default("factor", 1);
+    let (stated, scaling) = (candidates.keys, candidates.row.scaling);
+    candidates.add_preset_default("factor", 1);
     let reads_betas = matches!(scaling, Betas | Laguna | Mistral | Grok);
     for (key, name, is_read) in [
         ("beta_fast", "rope.scaling.yarn_beta_fast", reads_betas),
         ("beta_slow", "rope.scaling.yarn_beta_slow", reads_betas),
         ("truncate", TRUNCATE, false),
     ] {
-        add_departing(offers, key, stated.get(name), !is_read);
+        add_departing(candidates, key, stated.get(name), !is_read);
     }
     if scaling == Grok {
-        offers.add_preset_default("beta_fast", 8);
+        candidates.add_preset_default("beta_fast", 8);
     }
     if scaling == GptOss && stated.get(TRUNCATE).is_none() {
-        offers.add_preset_default("truncate", false);
+        candidates.add_preset_default("truncate", false);
         let key = format!("{}.{TRUNCATE}", printable(stated.prefix));
         let message = format_args!(
             "{key} is missing, and YaRN's ramp is not truncated, as in this model, though llama.cpp truncates it"
@@ -66,7 +73,7 @@ pub(super) fn add(offers: &mut Offers, factor: f64) -> Result<()> {
         None => {}
     }
 
-    let magnitude = add_mscales(offers, factor)?;
+    let magnitude = add_mscales(candidates, factor)?;
     let Some(field) = stated.get("rope.scaling.yarn_attn_factor") else {
         return Ok(());
     };
@@ -85,7 +92,7 @@ pub(super) fn add(offers: &mut Offers, factor: f64) -> Result<()> {
         stated.usage.confirm(&field, &1.into(), reason);
     } else {
         add_departing(
-            offers,
+            candidates,
             "attention_factor",
             Some(field),
             !is_near(value, magnitude),
@@ -94,15 +101,15 @@ pub(super) fn add(offers: &mut Offers, factor: f64) -> Result<()> {
     Ok(())
 }
 
-/// Offers what changes YaRN's magnitude, and returns that.
-fn add_mscales(offers: &mut Offers, factor: f64) -> Result<f64> {
+/// Adds what changes YaRN's magnitude, and returns that.
+fn add_mscales(candidates: &mut Candidates, factor: f64) -> Result<f64> {
     use Scaling::*;
-    let (stated, scaling) = (offers.keys, offers.row.scaling);
+    let (stated, scaling) = (candidates.keys, candidates.row.scaling);
     let is_deepseek = matches!(scaling, DeepSeek | DeepSeek2 | Glm);
-    offers.rules.scales_softmax = is_deepseek;
-    offers.rules.attention_factor_scales_softmax = is_deepseek;
+    candidates.rules.scales_softmax = is_deepseek;
+    candidates.rules.attention_factor_scales_softmax = is_deepseek;
     if scaling == Compressed {
-        offers.add_preset_default("attention_factor", 1);
+        candidates.add_preset_default("attention_factor", 1);
         return Ok(1.0);
     }
     let field = stated.nonzero(LOG_MULTIPLIER);
@@ -110,19 +117,19 @@ fn add_mscales(offers: &mut Offers, factor: f64) -> Result<f64> {
     else {
         // Alone it has no effect, so only another value than the default deserves a note.
         stated.other_than_one(MSCALE);
-        return Ok(yarn::magnitude(factor, 1.0));
+        return Ok(yarn_magnitude(factor, 1.0));
     };
     let mut all_dim = field.positive()?;
     if is_deepseek {
         all_dim *= 10.0;
         stated.usage.mark_used(&field);
         let formula = format!("10 * {}", field.path);
-        offers.add_preset(
+        candidates.add_preset(
             "mscale_all_dim",
             Field::new(Origin::Derived, formula, number(all_dim)),
         );
     } else {
-        offers.add_stated("mscale_all_dim", Some(field.clone()));
+        candidates.add_stated("mscale_all_dim", Some(field.clone()));
     }
     if scaling == Glm {
         stated.usage.depart(&field);
@@ -133,17 +140,17 @@ fn add_mscales(offers: &mut Offers, factor: f64) -> Result<f64> {
         None if scaling == DeepSeek2 => Field::new(Origin::Default, "mscale", number(all_dim)),
         None => Field::new(Origin::Default, "mscale", 1),
     };
-    offers.add_preset("mscale", mscale.clone());
+    candidates.add_preset("mscale", mscale.clone());
     let mscale = mscale.positive()?;
-    Ok(yarn::magnitude(factor, mscale) / yarn::magnitude(factor, all_dim))
+    Ok(yarn_magnitude(factor, mscale) / yarn_magnitude(factor, all_dim))
 }
 
 fn add_departing<'a>(
-    offers: &mut Offers<'a, '_>,
+    candidates: &mut Candidates<'a, '_>,
     key: Key,
     field: Option<Field<'a>>,
     is_ignored: bool,
 ) {
-    let offer = field.map(|field| Offer::new(key, field, Rank::Parameters));
-    (offers.list).extend(offer.map(|offer| offer.ignored_upstream_if(is_ignored)));
+    let candidate = field.map(|field| Candidate::new(key, field, Rank::Parameters));
+    (candidates.list).extend(candidate.map(|candidate| candidate.ignored_upstream_if(is_ignored)));
 }

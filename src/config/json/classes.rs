@@ -1,17 +1,16 @@
 //! Groups the layers that rotate alike.
 
-use crate::error::{Result, bail};
-
 use super::layer_list::{Layer, OwnValues, read_own_values, skip_layers, typed_layers};
-use super::parameter_object::layer_entries;
-use super::section::Section;
 use super::tower_config::TowerConfig;
 use crate::config::limits::MAX_CLASSES;
+use crate::config::parameter_object::layer_entries;
 use crate::config::report::NoteKind;
-use crate::config::resolve::scaling::is_parameter;
+use crate::config::rope_types::is_parameter;
+use crate::config::section::Section;
 use crate::config::stated::UnrotatedLayer;
 use crate::config::value::printable;
 use crate::convention::{FULL, SLIDING};
+use crate::error::{Result, bail};
 
 /// Types of layers that mix tokens without attention, or not at all.
 const WITHOUT_ATTENTION: &[&str] = &["linear_attention", "mamba", "conv", "mlp", "moe"];

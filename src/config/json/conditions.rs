@@ -1,12 +1,12 @@
 //! Tests the conditions of a row on a config.
 
-use crate::error::Result;
 use serde_json::Value;
 
-use super::section::Section;
 use crate::config::field::Field;
-use crate::config::report::Origin;
+use crate::config::section::Section;
+use crate::error::Result;
 use crate::models::When;
+use crate::setting::Origin;
 
 /// What a condition is tested on.
 pub struct Subject<'a, 's> {

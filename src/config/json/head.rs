@@ -1,78 +1,97 @@
 //! Works out the size of a head, and how many of its channels are rotated.
 
-use crate::error::{Result, bail};
-
-use super::offers::Offers;
+use super::candidates::Candidates;
 use crate::config::field::Field;
 use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, PARTIAL, ROTARY_DIM};
-use crate::config::report::Origin;
-use crate::config::stated::{Offer, Rank};
+use crate::config::rope_types::axes_dims;
+use crate::config::stated::{Candidate, Rank};
+use crate::error::{Result, bail};
 use crate::models::{Blocks, Channels, Head, OwnHead};
+use crate::setting::Origin;
 
 const HIDDEN: Key = "hidden_size";
 const EMBED: Key = "embed_dim";
 const HEADS: Key = "num_attention_heads";
 const LATENT: Key = "qk_rope_head_dim";
 
-/// Offers the last dimension of q and k.
-pub fn add_head(offers: &mut Offers) -> Result<()> {
+/// Adds the last dimension of q and k.
+pub fn add_head(candidates: &mut Candidates) -> Result<()> {
     for key in [HEAD_DIM, LATENT, HIDDEN, EMBED, HEADS] {
-        offers.add_top_level(key, key, Rank::TopLevel);
+        candidates.add_top_level(key, key, Rank::TopLevel);
     }
-    if offers.config.overrides.head_dim.is_some() {
+    if candidates.config.overrides.head_dim.is_some() {
         return Ok(());
     }
-    if let Some(field) = head_of_layer_type(offers)? {
-        replace_head(offers, field, &[]);
+    if let Some(field) = head_of_layer_type(candidates)? {
+        replace_head(candidates, field, &[]);
         return Ok(());
     }
-    let is_null = offers.config.section.is_null(HEAD_DIM);
-    match offers.family.head {
+    let is_null = candidates.config.section.is_null(HEAD_DIM);
+    match candidates.family.head {
         Head::Latent(default) => {
-            let field = offers.best_or(LATENT, default);
-            replace_head(offers, field, &[LATENT]);
+            let field = candidates.best_or(LATENT, default);
+            replace_head(candidates, field, &[LATENT]);
         }
         Head::Stated => {}
-        Head::Fixed(default) => offers.add_default(HEAD_DIM, Some(default)),
-        Head::FixedUnlessNull(default) if !is_null => offers.add_default(HEAD_DIM, Some(default)),
+        Head::OfBlocks => {
+            add_blocks(candidates);
+            if let Some(blocks) = candidates.best(AXES_DIMS) {
+                let sum: usize = axes_dims(&blocks)?.iter().sum();
+                let field = Field::new(Origin::Derived, "the sum of axes_dims", sum);
+                replace_head(candidates, field, &[]);
+            }
+        }
+        Head::Fixed(default) => candidates.add_default(HEAD_DIM, Some(default)),
+        Head::FixedUnlessNull(default) if !is_null => {
+            candidates.add_default(HEAD_DIM, Some(default))
+        }
         Head::Split | Head::FixedUnlessNull(_) | Head::Doubled | Head::EmbedDim
-            if offers.best(HEAD_DIM).is_some() => {}
+            if candidates.best(HEAD_DIM).is_some() => {}
         // With nothing to work it out from, a stated size beats none.
-        _ if offers.best(HEAD_DIM).is_some() && lacks_sizes(offers) => {}
+        _ if candidates.best(HEAD_DIM).is_some() && lacks_sizes(candidates) => {}
         head => {
-            let (derived, basis) = derive(offers, head)?;
-            for stated in offers.list.iter().filter(|offer| offer.key == HEAD_DIM) {
+            let (derived, basis) = derive(candidates, head)?;
+            for stated in candidates
+                .list
+                .iter()
+                .filter(|candidate| candidate.key == HEAD_DIM)
+            {
                 let reason = format_args!("this model's heads have {} channels", derived.path);
-                let usage = &offers.config.usage;
+                let usage = &candidates.config.usage;
                 usage.confirm(&stated.field, &derived.value, reason);
             }
-            replace_head(offers, derived, basis);
+            replace_head(candidates, derived, basis);
         }
     }
     Ok(())
 }
 
 /// The model's width and number of heads, if defaults may stand in for them.
-fn default_sizes(offers: &Offers) -> Option<(usize, usize)> {
-    offers.family.sizes.filter(|_| offers.config.lends_sizes)
+fn default_sizes(candidates: &Candidates) -> Option<(usize, usize)> {
+    candidates
+        .family
+        .sizes
+        .filter(|_| candidates.config.lends_sizes)
 }
 
-fn lacks_sizes(offers: &Offers) -> bool {
-    let is_missing = |key| offers.best(key).is_none();
-    default_sizes(offers).is_none() && (is_missing(HIDDEN) || is_missing(HEADS))
+fn lacks_sizes(candidates: &Candidates) -> bool {
+    let is_missing = |key| candidates.best(key).is_none();
+    default_sizes(candidates).is_none() && (is_missing(HIDDEN) || is_missing(HEADS))
 }
 
 /// For a model in which `head_dim` is not the size that is rotated.
-fn replace_head<'a>(offers: &mut Offers<'a, '_>, field: Field<'a>, basis: &'static [Key]) {
-    offers.list.retain(|offer| offer.key != HEAD_DIM);
-    let offer = Offer::new(HEAD_DIM, field, Rank::TopLevel);
-    offers.list.push(offer.based_on(basis));
+fn replace_head<'a>(candidates: &mut Candidates<'a, '_>, field: Field<'a>, basis: &'static [Key]) {
+    candidates
+        .list
+        .retain(|candidate| candidate.key != HEAD_DIM);
+    let candidate = Candidate::new(HEAD_DIM, field, Rank::TopLevel);
+    candidates.list.push(candidate.based_on(basis));
 }
 
 /// The older way to size the heads of one layer type, which `per_layer_config` replaces.
-fn head_of_layer_type<'a>(offers: &Offers<'a, '_>) -> Result<Option<Field<'a>>> {
-    let config = offers.config;
-    let own_head = offers.layer_type.and_then(|known| known.own_head);
+fn head_of_layer_type<'a>(candidates: &Candidates<'a, '_>) -> Result<Option<Field<'a>>> {
+    let config = candidates.config;
+    let own_head = candidates.layer_type.and_then(|known| known.own_head);
     let own_head = own_head.filter(|_| !config.section.has("per_layer_config"));
     Ok(match own_head {
         None => None,
@@ -91,22 +110,22 @@ fn head_of_layer_type<'a>(offers: &Offers<'a, '_>) -> Result<Option<Field<'a>>> 
 }
 
 /// The size of a head from that of the model, and the keys that go into it.
-fn derive(offers: &mut Offers, head: Head) -> Result<(Field<'static>, &'static [Key])> {
+fn derive(candidates: &mut Candidates, head: Head) -> Result<(Field<'static>, &'static [Key])> {
     let basis: &[Key] = match head {
         Head::Unsplit => &[HIDDEN],
         Head::EmbedDim => &[EMBED, HEADS],
         _ => &[HIDDEN, HEADS],
     };
-    let hidden = size(offers, basis[0])?;
+    let hidden = size(candidates, basis[0])?;
     if head == Head::Unsplit {
         return Ok((Field::new(Origin::Derived, HIDDEN, hidden), basis));
     }
-    let heads = size(offers, HEADS)?;
+    let heads = size(candidates, HEADS)?;
     let (formula, value) = match head {
         Head::Doubled => ("2 * hidden_size / num_attention_heads", 2 * hidden / heads),
         Head::EmbedDim => ("embed_dim / num_attention_heads", hidden / heads),
         Head::Downsampled => {
-            let config = offers.config;
+            let config = candidates.config;
             let rate = config.count_or("memory_attention_downsample_rate", 1)?;
             let formula = "hidden_size / downsample rate / num_attention_heads";
             (formula, hidden / rate / heads)
@@ -116,14 +135,16 @@ fn derive(offers: &mut Offers, head: Head) -> Result<(Field<'static>, &'static [
     Ok((Field::new(Origin::Derived, formula, value), basis))
 }
 
-fn size(offers: &mut Offers, key: Key) -> Result<usize> {
+fn size(candidates: &mut Candidates, key: Key) -> Result<usize> {
     let default =
-        default_sizes(offers).map(|(width, heads)| if key == HEADS { heads } else { width });
-    offers.add_default(key, default);
-    let Some(field) = offers.best(key) else {
-        let name = offers.family.own_keys(key).next();
-        let name = name.filter(|_| offers.family.has_own_code).unwrap_or(key);
-        let path = offers.config.section.path_of(name);
+        default_sizes(candidates).map(|(width, heads)| if key == HEADS { heads } else { width });
+    candidates.add_default(key, default);
+    let Some(field) = candidates.best(key) else {
+        let name = candidates.family.own_keys(key).next();
+        let name = name
+            .filter(|_| candidates.family.has_own_code)
+            .unwrap_or(key);
+        let path = candidates.config.section.path_of(name);
         bail!(
             "{path} is missing: state it, or head_dim, in the file or with ConfigReader::head_dim"
         )
@@ -131,57 +152,59 @@ fn size(offers: &mut Offers, key: Key) -> Result<usize> {
     field.count()
 }
 
-/// Offers the channels of each position axis, in a model whose axes differ in width.
-pub fn add_blocks(offers: &mut Offers) {
-    let overridden = offers.config.overrides.head_dim;
-    let stated = offers.best(HEAD_DIM).and_then(|field| field.count().ok());
-    match (offers.family.blocks, overridden.or(stated)) {
-        (Some(Blocks::Listed(channels)), _) => offers.add_default(AXES_DIMS, Some(channels)),
+/// Adds the channels of each position axis, in a model whose axes differ in width.
+pub fn add_blocks(candidates: &mut Candidates) {
+    let overridden = candidates.config.overrides.head_dim;
+    let stated = candidates
+        .best(HEAD_DIM)
+        .and_then(|field| field.count().ok());
+    match (candidates.family.blocks, overridden.or(stated)) {
+        (Some(Blocks::Listed(channels)), _) => candidates.add_default(AXES_DIMS, Some(channels)),
         (Some(Blocks::OfHead(split)), Some(head)) => {
-            offers.add_default(AXES_DIMS, Some(split(head)))
+            candidates.add_default(AXES_DIMS, Some(split(head)))
         }
         _ => {}
     }
 }
 
-/// Offers the number of rotated channels, in a model that counts them.
-pub fn add_width(offers: &mut Offers) -> Result<()> {
-    match offers.family.channels {
+/// Adds the number of rotated channels, in a model that counts them.
+pub fn add_width(candidates: &mut Candidates) -> Result<()> {
+    match candidates.family.channels {
         Channels::Uncounted => {}
         Channels::Counted(default) => {
-            offers.add_top_level(ROTARY_DIM, ROTARY_DIM, Rank::TopLevel);
+            candidates.add_top_level(ROTARY_DIM, ROTARY_DIM, Rank::TopLevel);
             // transformers turns the count into a fraction only where there is no such key.
-            let family = offers.family;
+            let family = candidates.family;
             if family.partial.is_some()
                 && !family.has_own_code
-                && offers.config.section.is_null(PARTIAL)
+                && candidates.config.section.is_null(PARTIAL)
             {
-                let counts = offers
+                let counts = candidates
                     .list
                     .iter_mut()
-                    .filter(|offer| offer.key == ROTARY_DIM);
-                counts.for_each(|offer| offer.ignored_upstream = true);
+                    .filter(|candidate| candidate.key == ROTARY_DIM);
+                counts.for_each(|candidate| candidate.ignored_upstream = true);
             }
             // In GPT-J, a null stands for the whole head.
-            let is_null = offers.config.section.is_null(ROTARY_DIM);
-            offers.add_default(ROTARY_DIM, default.filter(|_| !is_null));
+            let is_null = candidates.config.section.is_null(ROTARY_DIM);
+            candidates.add_default(ROTARY_DIM, default.filter(|_| !is_null));
         }
         Channels::FromProjection => {
-            let projection = offers.config.count_or("projection_dim", 768)?;
-            let heads = size(offers, HEADS)?;
+            let projection = candidates.config.count_or("projection_dim", 768)?;
+            let heads = size(candidates, HEADS)?;
             let formula = "max(projection_dim / (2 * num_attention_heads), 32)";
             let field = Field::new(Origin::Derived, formula, (projection / 2 / heads).max(32));
-            let offer = Offer::new(ROTARY_DIM, field, Rank::TopLevel);
-            offers.list.push(offer.based_on(&[HEADS]));
+            let candidate = Candidate::new(ROTARY_DIM, field, Rank::TopLevel);
+            candidates.list.push(candidate.based_on(&[HEADS]));
         }
     }
     // Upstream, such a model has the fraction that its count comes to, and no other.
-    let number = |key| offers.best(key)?.value.as_f64();
-    if offers.family.overlooks(PARTIAL)
-        && offers.config.section.has(PARTIAL)
+    let number = |key| candidates.best(key)?.value.as_f64();
+    if candidates.family.overlooks(PARTIAL)
+        && candidates.config.section.has(PARTIAL)
         && let (Some(channels), Some(head)) = (number(ROTARY_DIM), number(HEAD_DIM))
     {
-        offers.add_default(PARTIAL, Some(channels / head));
+        candidates.add_default(PARTIAL, Some(channels / head));
     }
     Ok(())
 }

@@ -1,15 +1,14 @@
 //! What the keys of a file show of its model, where its `model_type` is missing, unknown or added.
 
-use crate::error::{Error, ErrorKind, Result};
-
-use super::section::Section;
 use super::vocabulary::{Purpose, Topic, has_word, is_another_part, is_familiar, lists};
 use crate::config::field::Field;
 use crate::config::keys::{PARTIAL, ROPE_TYPE, THETA};
 use crate::config::overrides::Overrides;
+use crate::config::section::Section;
 use crate::config::stated::WHAT_TO_FIND_OUT;
 use crate::config::value::quote;
 use crate::convention::Tower;
+use crate::error::{Error, ErrorKind, Result};
 use crate::models::{self, Family, Known, When};
 
 /// The row of a file format that is told by its keys.

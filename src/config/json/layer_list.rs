@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::{Result, bail};
-
-use super::section::Section;
 use super::tower_config::TowerConfig;
 use crate::config::field::Field;
 use crate::config::limits::MAX_LAYERS;
-use crate::config::report::Origin;
+use crate::config::section::Section;
 use crate::config::value::printable;
 use crate::convention::{FULL, SLIDING};
+use crate::error::{Result, bail};
 use crate::models::{Pattern, Place, Rotated};
+use crate::setting::Origin;
 
 /// The keys of `per_layer_config` that bear on the rotation.
 const PER_LAYER_KEYS: &[&str] = &[

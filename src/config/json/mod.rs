@@ -2,38 +2,34 @@
 //!
 //! `tower` finds the part of the file to read and its row in `models`, with the help of `identify`.
 //! `layer_list` lists its
-//! layers, and `classes` groups those that rotate alike. For each class, `offers` and `head`
+//! layers, and `classes` groups those that rotate alike. For each class, `candidates` and `head`
 //! collect the values. `unread` lists whatever else looks as if it bears on the rotation,
 //! going by `vocabulary`.
 
+mod candidates;
 mod classes;
 mod conditions;
-pub mod document;
 mod head;
 mod identify;
 mod layer_list;
 mod numbering;
-mod offers;
-pub mod parameter_object;
-pub mod section;
 mod tower;
 mod tower_config;
 mod unread;
 mod vocabulary;
 
-use crate::error::Result;
-
+use super::document::{self, Document};
 use super::limits::MAX_LAYERS;
 use super::numbering::places::Places;
 use super::overrides::Overrides;
-use super::report::Origin;
-use super::request::Source;
-use super::resolve::usage::Usage;
+use super::request::FrontEnd;
+pub(super) use super::section::{self, Section};
 use super::stated::{LayerClass, Layers, Stated};
+use super::usage::Usage;
+use crate::error::Result;
+use crate::setting::Origin;
+use candidates::Candidates;
 use classes::{Class, Classes};
-use document::Document;
-use offers::Offers;
-use section::Section;
 use tower::Located;
 use tower_config::TowerConfig;
 
@@ -45,13 +41,13 @@ const DRAFT_KEYS: [&str; 2] = ["num_nextn_predict_layers", "mtp_num_hidden_layer
 #[derive(Debug)]
 pub struct NoFile;
 
-impl Source for NoFile {
+impl FrontEnd for NoFile {
     fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
         gather(&Located::in_code(), overrides, Usage::new(UPSTREAM))
     }
 }
 
-impl Source for Document {
+impl FrontEnd for Document {
     fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>> {
         let mut usage = Usage::new(UPSTREAM);
         for path in &self.conflicts {
@@ -78,7 +74,7 @@ fn gather<'a>(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> 
         }
     }
     let unread = unread::collect(&config, located, &classes)?;
-    let count = |key| config.candidates(key).first()?.whole(0, MAX_LAYERS).ok();
+    let count = |key| config.values(key).first()?.whole(0, MAX_LAYERS).ok();
     let draft_count = DRAFT_KEYS.into_iter().find_map(count).unwrap_or(0);
     let head_count = count("num_attention_heads");
     let (family, usage) = (config.family, config.usage);
@@ -104,15 +100,15 @@ fn gather_class<'a>(
     all: &Classes<'a>,
     class: &Class,
 ) -> Result<LayerClass<'a>> {
-    let mut offers = Offers::new(config, all, class)?;
-    head::add_head(&mut offers)?;
-    head::add_width(&mut offers)?;
-    head::add_blocks(&mut offers);
+    let mut candidates = Candidates::new(config, all, class)?;
+    head::add_head(&mut candidates)?;
+    head::add_width(&mut candidates)?;
+    head::add_blocks(&mut candidates);
     Ok(LayerClass {
         layer_type: class.layer_type.clone(),
         layers: class.layers.clone(),
         is_spare: class.is_spare,
-        rules: offers.rules(),
-        offers: offers.list,
+        rules: candidates.rules(),
+        candidates: candidates.list,
     })
 }

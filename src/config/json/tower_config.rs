@@ -1,20 +1,21 @@
 //! One tower's config, read with the spellings and defaults of its family.
 
-use crate::error::{Result, bail};
 use serde_json::Value;
 
 use super::conditions::Subject;
-use super::document::literal;
-use super::section::Section;
 use super::tower::Located;
 use super::vocabulary::topics;
+use crate::config::document::literal;
 use crate::config::field::Field;
 use crate::config::limits::MAX_PARAMETERS;
 use crate::config::overrides::Overrides;
-use crate::config::report::{NoteKind, Origin};
-use crate::config::resolve::usage::Usage;
+use crate::config::report::NoteKind;
+use crate::config::section::Section;
+use crate::config::usage::Usage;
 use crate::config::value::{Object, number, quote};
+use crate::error::{Result, bail};
 use crate::models::{COMMON_CASES, Family, Switch, Then};
+use crate::setting::Origin;
 
 pub struct TowerConfig<'a> {
     pub section: Section<'a>,
@@ -126,7 +127,7 @@ impl<'a> TowerConfig<'a> {
     }
 
     /// Every value given for a key outside `rope_parameters`, the one that counts first.
-    pub fn candidates(&self, key: &str) -> Vec<Field<'a>> {
+    pub fn values(&self, key: &str) -> Vec<Field<'a>> {
         let inherited = Section::root(&self.inherited, Origin::Default).get(key);
         let inherited = inherited.filter(|_| !self.section.is_null(key));
         let mut fields = self.own_values(key);
@@ -137,7 +138,7 @@ impl<'a> TowerConfig<'a> {
 
     /// The value that counts for a key outside `rope_parameters`.
     pub fn read(&self, key: &str) -> Option<Field<'a>> {
-        let field = self.candidates(key).into_iter().next()?;
+        let field = self.values(key).into_iter().next()?;
         self.usage.mark_used(&field);
         Some(field)
     }

@@ -1,10 +1,7 @@
 //! Lists the keys that look as if they bear on the rotation, and what each would claim of it.
 
-use crate::error::{Result, bail};
 use serde_json::{Value, json};
 
-use super::parameter_object::unread_parameters;
-use super::section::Section;
 use super::tower::Located;
 use super::tower_config::TowerConfig;
 use super::vocabulary::{Purpose, Topic, nested_keys};
@@ -12,8 +9,11 @@ use crate::Pairing;
 use crate::config::field::Field;
 use crate::config::keys::*;
 use crate::config::limits::MAX_ROPE_KEYS;
+use crate::config::parameter_object::unread_parameters;
+use crate::config::section::Section;
 use crate::config::stated::{LayerClass, Rank, Unread, WHAT_TO_FIND_OUT};
 use crate::convention::{Axes, Tower};
+use crate::error::{Result, bail};
 
 const NOT_READ: &str = "this model does not read it";
 const OUTSIDE: &str = "it is outside the text tower's own config";
@@ -150,11 +150,12 @@ impl<'a> List<'a, '_> {
         self.classes.iter().any(|class| {
             let of_topic = || {
                 class
-                    .offers
+                    .candidates
                     .iter()
-                    .filter(|offer| Topic::of(offer.key) == Some(topic))
+                    .filter(|candidate| Topic::of(candidate.key) == Some(topic))
             };
-            of_topic().next().is_some() && of_topic().all(|offer| offer.rank == Rank::Default)
+            of_topic().next().is_some()
+                && of_topic().all(|candidate| candidate.rank == Rank::Default)
         })
     }
 
@@ -162,7 +163,7 @@ impl<'a> List<'a, '_> {
     fn is_harmless(&self, topic: Topic, field: &Field) -> bool {
         let (config, value) = (self.config, &*field.value);
         let family = &config.family;
-        let repeats = |key, default: Option<usize>| match config.candidates(key).first() {
+        let repeats = |key, default: Option<usize>| match config.values(key).first() {
             Some(known) => field.holds(&known.value),
             None => field.holds(&json!(default)),
         };

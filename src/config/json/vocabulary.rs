@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use crate::error::{Result, bail};
 use serde_json::Value;
 
-use super::section::Section;
 use crate::config::field::Field;
 use crate::config::limits::MAX_UNREAD;
+use crate::config::section::Section;
 use crate::config::value::{Object, printable};
 use crate::convention::Tower;
+use crate::error::{Result, bail};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topic {
@@ -161,18 +161,18 @@ pub fn nested_keys<'a>(
     purpose: Purpose,
     skipped: &[&Object],
 ) -> Result<Vec<(Topic, Field<'a>)>> {
-    let mut walk = Walk {
+    let mut search = NestedSearch {
         section,
         purpose,
         skipped,
         path: section.path.clone(),
         found: Vec::new(),
     };
-    walk.object(section.object, false)?;
-    Ok(walk.found)
+    search.object(section.object, false)?;
+    Ok(search.found)
 }
 
-struct Walk<'a, 's> {
+struct NestedSearch<'a, 's> {
     section: &'s Section<'a>,
     purpose: Purpose,
     skipped: &'s [&'s Object],
@@ -180,7 +180,7 @@ struct Walk<'a, 's> {
     found: Vec<(Topic, Field<'a>)>,
 }
 
-impl<'a> Walk<'a, '_> {
+impl<'a> NestedSearch<'a, '_> {
     fn object(&mut self, object: &'a Object, is_nested: bool) -> Result<()> {
         let outer = self.path.len();
         for (key, value) in object.iter().filter(|(_, value)| !value.is_null()) {

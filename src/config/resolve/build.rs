@@ -1,22 +1,23 @@
 //! Builds the rotation of one class of layers from the values that were chosen for it.
 
-use crate::error::{Error, Result, bail};
 use serde_json::{Value, json};
 
 use super::axes;
 use super::choices::Choices;
-use super::scaling::{self, Base, RopeType, Scaled};
+use super::scaling::{self, Base, Scaled};
 use crate::config::field::Field;
 use crate::config::keys::*;
 use crate::config::limits::MAX_HEAD_DIM;
-use crate::config::report::{Origin, Setting};
+use crate::config::rope_types::RopeType;
 use crate::config::value::quote;
 use crate::convention::{Axes, Direction, RotarySlice, Width};
+use crate::error::{Error, Result, bail};
 use crate::frequencies::Spec;
+use crate::setting::{Origin, Setting};
 use crate::{Frequencies, Pairing};
 
 #[derive(Debug)]
-pub struct Built {
+pub struct ResolvedRotation {
     pub spec: Spec,
     pub rope_type: &'static str,
     pub theta: f64,
@@ -24,7 +25,7 @@ pub struct Built {
     pub settings: Vec<Setting>,
 }
 
-impl Built {
+impl ResolvedRotation {
     /// Whether the rotation has this value for a key, stated or not.
     pub fn has(&self, key: Key, value: &Value) -> bool {
         let channels = 2.0 * self.spec.unscaled.inv_freq().len() as f64;
@@ -40,7 +41,7 @@ impl Built {
     }
 }
 
-pub fn build(mut choices: Choices) -> Result<Built> {
+pub fn build(mut choices: Choices) -> Result<ResolvedRotation> {
     let rope_type = rope_type(&mut choices)?;
     let theta = choices.require(THETA)?;
     let (head_dim, head) = head_dim(&mut choices)?;
@@ -62,7 +63,7 @@ pub fn build(mut choices: Choices) -> Result<Built> {
             rotary_dim,
             max_len,
         };
-        let scaled = rope_type.read(&mut choices, &base)?;
+        let scaled = scaling::read(rope_type, &mut choices, &base)?;
         (axes::mrope(&mut choices, plain)?, scaled)
     };
 
@@ -88,7 +89,7 @@ pub fn build(mut choices: Choices) -> Result<Built> {
     let settings = choices.into_settings();
     spec.check_range()
         .map_err(|error| out_of_range(&settings, error))?;
-    Ok(Built {
+    Ok(ResolvedRotation {
         spec,
         rope_type: rope_type.name(),
         theta: theta.positive()?,
@@ -102,7 +103,7 @@ fn rope_type(choices: &mut Choices) -> Result<&'static RopeType> {
     let mut field = choices.take_or(ROPE_TYPE, "default");
     let name = RopeType::named_by(&field)?.name();
     let is_axial = matches!(rules.axes, Axes::Axial(_));
-    let is_asked_for = choices.is_offered(ROPE_TYPE, "axial")
+    let is_asked_for = choices.has_candidate(ROPE_TYPE, "axial")
         || choices
             .origin("axial_layout")
             .or(choices.origin(AXES_DIMS))

@@ -1,23 +1,24 @@
 //! The value that counts for each key, and a record of those that were taken.
 
-use crate::error::{Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::usage::Usage;
 use crate::config::field::Field;
 use crate::config::keys::{HEAD_DIM, Key, ROPE_TYPE, THETA, TRAINED_LEN};
-use crate::config::report::{NoteKind, Origin, Setting};
-use crate::config::stated::{Offer, Rank};
+use crate::config::report::NoteKind;
+use crate::config::stated::{Candidate, Rank};
+use crate::config::usage::Usage;
 use crate::config::value::quote;
 use crate::convention::Rules;
+use crate::error::{Error, ErrorKind, Result};
+use crate::setting::{Origin, Setting};
 
 pub struct Choices<'a> {
     pub rules: Rules,
     pub usage: &'a Usage,
     /// In order of precedence.
-    offers: Vec<Offer<'a>>,
+    candidates: Vec<Candidate<'a>>,
     /// The values that were stated for another rope type than the chosen one, with its name.
     carried: Vec<(Field<'a>, &'static str)>,
     settings: Vec<Setting>,
@@ -25,7 +26,7 @@ pub struct Choices<'a> {
 
 impl<'a> Choices<'a> {
     pub fn new(
-        offers: Vec<Offer<'a>>,
+        candidates: Vec<Candidate<'a>>,
         carried: Vec<(Field<'a>, &'static str)>,
         rules: Rules,
         usage: &'a Usage,
@@ -33,18 +34,18 @@ impl<'a> Choices<'a> {
         Self {
             rules,
             usage,
-            offers,
+            candidates,
             carried,
             settings: Vec::new(),
         }
     }
 
-    /// Every value on offer for a key, best first. A null override hides what the file says.
-    fn offers(&self, key: &str) -> impl Iterator<Item = &Offer<'a>> {
+    /// The candidates for a key, best first. A null override hides what the file says.
+    fn candidates(&self, key: &str) -> impl Iterator<Item = &Candidate<'a>> {
         let mut is_removed = false;
-        self.offers.iter().filter(move |offer| {
-            let Field { value, origin, .. } = &offer.field;
-            if offer.key != key {
+        self.candidates.iter().filter(move |candidate| {
+            let Field { value, origin, .. } = &candidate.field;
+            if candidate.key != key {
                 return false;
             }
             is_removed |= value.is_null() && *origin == Origin::Override;
@@ -54,38 +55,46 @@ impl<'a> Choices<'a> {
 
     /// The best value of a key, without counting it as used.
     pub fn peek(&self, key: &str) -> Option<Field<'a>> {
-        self.offers(key).next().map(|best| best.field.clone())
+        self.candidates(key).next().map(|best| best.field.clone())
     }
 
     /// Where the best value of a key comes from.
     pub fn origin(&self, key: &str) -> Option<Origin> {
-        self.offers(key).next().map(|best| best.field.origin)
+        self.candidates(key).next().map(|best| best.field.origin)
     }
 
     /// The best value of a key, if the file has it among the rope parameters.
     pub fn stated_parameter(&self, key: &str) -> Option<&Field<'a>> {
-        let best = self.offers(key).next()?;
+        let best = self.candidates(key).next()?;
         (best.rank == Rank::Parameters).then_some(&best.field)
     }
 
-    pub fn is_offered(&self, key: &str, value: &str) -> bool {
-        self.offers(key).any(|offer| *offer.field.value == value)
+    pub fn has_candidate(&self, key: &str, value: &str) -> bool {
+        self.candidates(key)
+            .any(|candidate| *candidate.field.value == value)
     }
 
     pub fn stated_null(&self, key: &str) -> Option<&Field<'a>> {
-        let is_null = |offer: &&Offer| offer.key == key && offer.field.value.is_null();
-        self.offers.iter().find(is_null).map(|offer| &offer.field)
+        let is_null =
+            |candidate: &&Candidate| candidate.key == key && candidate.field.value.is_null();
+        self.candidates
+            .iter()
+            .find(is_null)
+            .map(|candidate| &candidate.field)
     }
 
     /// The best value of a key, which goes on record as a setting.
     pub fn take(&mut self, key: Key) -> Option<Field<'a>> {
-        let basis: Vec<_> = self.offers(key).flat_map(|offer| offer.basis).collect();
+        let basis: Vec<_> = self
+            .candidates(key)
+            .flat_map(|candidate| candidate.basis)
+            .collect();
         for input in basis {
             self.take(input);
         }
-        let best = self.offers(key).next()?;
+        let best = self.candidates(key).next()?;
         let field = best.field.clone();
-        for Offer { field: other, .. } in self.offers(key) {
+        for Candidate { field: other, .. } in self.candidates(key) {
             match (field.origin, other.origin) {
                 // Replacing the file's value is the whole point of an override.
                 (Origin::Override, Origin::File) => self.usage.mark_used(other),
@@ -95,7 +104,9 @@ impl<'a> Choices<'a> {
                 }
             }
         }
-        let theirs = self.offers(key).find(|offer| !offer.ignored_upstream);
+        let theirs = self
+            .candidates(key)
+            .find(|candidate| !candidate.ignored_upstream);
         if best.ignored_upstream && !theirs.is_some_and(|theirs| theirs.field.holds(&field.value)) {
             self.usage.depart(&field);
         }
@@ -112,7 +123,7 @@ impl<'a> Choices<'a> {
 
     /// The rope type that the best value of a key was stated for, if that is not the chosen one.
     pub fn carried_from(&self, key: &str) -> Option<&'static str> {
-        let best = &self.offers(key).next()?.field;
+        let best = &self.candidates(key).next()?.field;
         let is_best = |field: &Field| (field.origin, &field.path) == (best.origin, &best.path);
         let carried = self.carried.iter().find(|(field, _)| is_best(field));
         carried.map(|(_, old_type)| *old_type)
@@ -132,8 +143,8 @@ impl<'a> Choices<'a> {
     }
 
     pub fn take_or_else(&mut self, key: Key, fallback: Field<'a>) -> Field<'a> {
-        let offer = Offer::new(key, fallback.clone(), Rank::Default);
-        self.offers.push(offer);
+        let candidate = Candidate::new(key, fallback.clone(), Rank::Default);
+        self.candidates.push(candidate);
         self.take(key).unwrap_or(fallback)
     }
 
@@ -163,18 +174,18 @@ impl<'a> Choices<'a> {
         }
     }
 
-    /// Says why the values on offer for a key are not used.
+    /// Says why the values that a key could take are not used.
     pub fn decline(&self, key: &str, reason: &str) {
-        for offer in self.offers(key) {
-            self.usage.pass_over(&offer.field, reason);
+        for candidate in self.candidates(key) {
+            self.usage.pass_over(&candidate.field, reason);
         }
     }
 
     /// Accepts a key that only repeats what is known, and declines one that says otherwise.
     pub fn confirm(&self, key: &str, known: impl Into<Value>, reason: &str) {
         let known = known.into();
-        for offer in self.offers(key) {
-            self.usage.confirm(&offer.field, &known, reason);
+        for candidate in self.candidates(key) {
+            self.usage.confirm(&candidate.field, &known, reason);
         }
     }
 

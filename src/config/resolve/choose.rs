@@ -1,13 +1,12 @@
-//! Lays the overrides over what a file states, and ranks the offers.
-
-use crate::error::Result;
+//! Lays the overrides over what a file states, and ranks the candidates.
 
 use super::choices::Choices;
-use super::scaling::{self, RopeType};
 use crate::config::keys::ROPE_TYPE;
 use crate::config::overrides::Overrides;
-use crate::config::report::Origin;
-use crate::config::stated::{LayerClass, Offer, Rank, Stated};
+use crate::config::rope_types::{self, RopeType};
+use crate::config::stated::{Candidate, LayerClass, Rank, Stated};
+use crate::error::Result;
+use crate::setting::Origin;
 
 /// The values that count for one class of layers.
 pub fn choose<'a>(
@@ -17,42 +16,51 @@ pub fn choose<'a>(
 ) -> Result<Choices<'a>> {
     let names = class.layer_type.iter();
     let names = names.flat_map(|name| stated.layers.spellings_of(name));
-    let mut offers = overrides.offers(names, class.rules.takes_flat_overrides)?;
-    offers.extend(class.offers.iter().cloned());
-    offers.sort_by_key(|offer| offer.rank);
-    for offer in &offers {
-        scaling::check(offer.key, &offer.field)?;
-        if offer.rank == Rank::Override && offer.field.value.is_null() {
+    let mut candidates = overrides.candidates(names, class.rules.takes_flat_overrides)?;
+    candidates.extend(class.candidates.iter().cloned());
+    candidates.sort_by_key(|candidate| candidate.rank);
+    for candidate in &candidates {
+        rope_types::check(candidate.key, &candidate.field)?;
+        if candidate.rank == Rank::Override && candidate.field.value.is_null() {
             // Removing a value is as good as replacing it.
-            let removed = offers.iter().filter(|other| other.key == offer.key);
+            let removed = candidates.iter().filter(|other| other.key == candidate.key);
             let removed = removed.filter(|other| other.field.origin == Origin::File);
-            for Offer { field, .. } in removed.chain([offer]) {
+            for Candidate { field, .. } in removed.chain([candidate]) {
                 stated.usage.mark_used(field);
             }
         }
     }
-    let old_type = replaced_type(&offers);
-    let of_old_type = |offer: &Offer| old_type.filter(|old_type| old_type.has_key(offer.key));
+    let old_type = replaced_type(&candidates);
+    let of_old_type =
+        |candidate: &Candidate| old_type.filter(|old_type| old_type.has_key(candidate.key));
     // A preset is the model's default for its own type alone.
-    let is_preset = |offer: &Offer| matches!(offer.rank, Rank::FixedPreset | Rank::Preset);
-    offers.retain(|offer| !(is_preset(offer) && of_old_type(offer).is_some()));
-    let carried = offers.iter().filter_map(|offer| {
-        let stated_for = match offer.field.origin {
-            Origin::File => of_old_type(offer).map(RopeType::name),
-            _ => overrides.carried_from(&offer.field),
+    let is_preset =
+        |candidate: &Candidate| matches!(candidate.rank, Rank::FixedPreset | Rank::Preset);
+    candidates.retain(|candidate| !(is_preset(candidate) && of_old_type(candidate).is_some()));
+    let carried = candidates.iter().filter_map(|candidate| {
+        let stated_for = match candidate.field.origin {
+            Origin::File => of_old_type(candidate).map(RopeType::name),
+            _ => overrides.carried_from(&candidate.field),
         };
-        Some((offer.field.clone(), stated_for?))
+        Some((candidate.field.clone(), stated_for?))
     });
     let carried = carried.collect();
-    Ok(Choices::new(offers, carried, class.rules, &stated.usage))
+    Ok(Choices::new(
+        candidates,
+        carried,
+        class.rules,
+        &stated.usage,
+    ))
 }
 
 /// The rope type of the file or the model, if an override names another.
-fn replaced_type(offers: &[Offer]) -> Option<&'static RopeType> {
+fn replaced_type(candidates: &[Candidate]) -> Option<&'static RopeType> {
     let named = |is_override| {
-        let mut types = offers.iter().filter(|offer| offer.key == ROPE_TYPE);
-        let best = types.find(|offer| {
-            (offer.rank == Rank::Override) == is_override && !offer.field.value.is_null()
+        let mut types = candidates
+            .iter()
+            .filter(|candidate| candidate.key == ROPE_TYPE);
+        let best = types.find(|candidate| {
+            (candidate.rank == Rank::Override) == is_override && !candidate.field.value.is_null()
         })?;
         RopeType::named_by(&best.field).ok()
     };

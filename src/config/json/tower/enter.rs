@@ -1,13 +1,12 @@
 //! Steps from a composite model into one of its towers.
 
-use crate::error::{Result, bail};
-
 use super::{EMPTY, Search, no_such_tower, tower_name};
 use crate::config::json::identify::{self, inner_towers};
-use crate::config::json::section::Section;
 use crate::config::json::vocabulary::topics;
 use crate::config::report::NoteKind;
+use crate::config::section::Section;
 use crate::convention::Tower;
+use crate::error::{Result, bail};
 use crate::models::{self, Container, Family, Part};
 
 impl<'a> Search<'a, '_> {

@@ -1,13 +1,12 @@
 //! Settles on a row for the tower that was found, and refuses a file that does not fit it.
 
-use crate::error::{Result, bail};
-
 use super::{Located, Search, no_such_tower, tower_name};
 use crate::config::json::identify::{self, still_to_state};
 use crate::config::json::vocabulary::{Purpose, Topic, is_familiar, nested_keys, topics};
 use crate::config::report::NoteKind;
 use crate::config::value::printable;
 use crate::convention::Tower;
+use crate::error::{Result, bail};
 use crate::models::{self, Family, Known};
 
 impl<'a> Search<'a, '_> {

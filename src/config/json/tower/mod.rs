@@ -5,16 +5,16 @@ mod finish;
 
 use std::sync::LazyLock;
 
-use crate::error::{Error, ErrorKind, Result, bail};
-
 use super::identify::{format_behind, format_of, still_to_state};
-use super::section::Section;
 use crate::config::overrides::Overrides;
-use crate::config::report::{NoteKind, Origin};
-use crate::config::resolve::usage::Usage;
+use crate::config::report::NoteKind;
+use crate::config::section::Section;
+use crate::config::usage::Usage;
 use crate::config::value::{Object, printable};
 use crate::convention::Tower;
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::models::{self, Container, Family, Known};
+use crate::setting::Origin;
 
 static EMPTY: LazyLock<Object> = LazyLock::new(Object::new);
 

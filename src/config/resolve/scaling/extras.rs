@@ -1,20 +1,17 @@
 //! Factors that a file may state beside any rope type: a divisor for each pair, and a multiplier of
-//! the attention factor. They are not parameters, so only a front end can offer them.
+//! the attention factor. They are not parameters, so only a front end can add them.
 
-use crate::error::Result;
-
-use super::readers::{Base, Scaled, pair_divisors, trained_len};
+use super::{Base, Scaled, pair_divisors, trained_len};
 use crate::config::keys::{ATTENTION_MULTIPLIER, DIVISORS, LONG_DIVISORS, ROPE_TYPE};
-use crate::config::report::{NoteKind, Origin};
+use crate::config::report::NoteKind;
 use crate::config::resolve::choices::Choices;
-use crate::frequencies::longrope::LongRope;
+use crate::error::Result;
 use crate::frequencies::{LengthSwitch, Scaling};
+use crate::setting::Origin;
 
 pub fn add(mut scaled: Scaled, choices: &mut Choices, base: &Base) -> Result<Scaled> {
     if let Some(divisors) = divisors(choices, base)? {
-        scaled
-            .scalings
-            .push(Scaling::LongRope(LongRope { divisors }));
+        scaled.scalings.push(Scaling::LongRope(divisors));
     }
     if let Some(field) = choices.take(ATTENTION_MULTIPLIER) {
         scaled.attention_factor.short *= field.positive()?;

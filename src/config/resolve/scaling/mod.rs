@@ -1,153 +1,293 @@
-//! The rope types. A new one is a row here, with its reader, and its maths in `frequencies`.
+//! Reads the keys of each rope type.
 
 mod extras;
-mod readers;
 
-use std::collections::BTreeSet;
-use std::sync::LazyLock;
-
-use crate::error::Result;
-
-pub use readers::{Base, Scaled, rotary_fraction};
-
-use super::choices::Choices;
 use crate::config::field::Field;
-use crate::config::keys::{AXES_DIMS, Key, MAX_LEN, PARTIAL, ROPE_TYPE, THETA, TRAINED_LEN};
-use crate::config::limits::MAX_HEAD_DIM;
-use crate::{AxialLayout, MropeLayout};
+use crate::config::keys::{Key, MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
+use crate::config::resolve::choices::Choices;
+pub use crate::config::rope_types::mrope_section;
+use crate::config::rope_types::{Formula, RopeType, divisors};
+use crate::config::value::number;
+use crate::error::Result;
+use crate::frequencies::{LengthSwitch, Scaling, longrope_magnitude, yarn_magnitude, yarn_ramp};
+use crate::setting::Origin;
 
-pub struct RopeType {
-    /// Today's name, and then older ones.
-    names: &'static [&'static str],
-    /// The keys of its own, and what each may hold.
-    keys: &'static [(Key, Check)],
-    /// `None` for a type that does not scale.
-    reader: Option<fn(&mut Choices, &Base) -> Result<Scaled>>,
+pub fn read(rope_type: &RopeType, choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let reader = match rope_type.formula {
+        Formula::Unscaled => return extras::add(Scaled::none(), choices, base),
+        Formula::Linear => linear,
+        Formula::Dynamic => dynamic,
+        Formula::Yarn => yarn,
+        Formula::LongRope => longrope,
+        Formula::Llama3 => llama3,
+        Formula::Proportional => proportional,
+        Formula::SteppedNtk => stepped_ntk,
+        Formula::GteNtk => gte_ntk,
+    };
+    let scaled = reader(choices, base)?.with_model_factors(choices, base)?;
+    extras::add(scaled, choices, base)
 }
 
-type Check = fn(&Field) -> Result<()>;
+/// The unscaled rotation.
+pub struct Base<'a> {
+    pub rope_type: &'static str,
+    pub theta: Field<'a>,
+    pub rotary_dim: usize,
+    pub max_len: Option<usize>,
+}
 
-const TEXT: Check = |field| field.text().map(drop);
-const BOOLEAN: Check = |field| field.boolean().map(drop);
-const POSITIVE: Check = |field| field.positive().map(drop);
-/// DeepSeek writes 0 for a coefficient that is not set.
-const COEFFICIENT: Check = |field| field.non_negative().map(drop);
-const LENGTH: Check = |field| field.count().map(drop);
-const DIVISORS: Check = |field| readers::divisors(field).map(drop);
+pub struct Scaled {
+    pub scalings: Vec<Scaling>,
+    pub attention_factor: LengthSwitch<f64>,
+    pub softmax_scale_factor: f64,
+}
 
-const FACTOR: (Key, Check) = ("factor", POSITIVE);
-const TRAINED: (Key, Check) = (TRAINED_LEN, LENGTH);
-const ATTENTION_FACTOR: (Key, Check) = ("attention_factor", POSITIVE);
-
-#[rustfmt::skip]
-pub static ROPE_TYPES: &[RopeType] = &[
-    RopeType { names: &["default", "mrope"], keys: &[], reader: None },
-    RopeType { names: &["linear"], keys: &[FACTOR], reader: Some(readers::linear) },
-    RopeType { names: &["dynamic"], keys: &[FACTOR, ("alpha", POSITIVE), TRAINED], reader: Some(readers::dynamic) },
-    RopeType {
-        names: &["yarn", "deepseek_yarn"],
-        keys: &[FACTOR, TRAINED, ATTENTION_FACTOR, ("beta_fast", POSITIVE), ("beta_slow", POSITIVE),
-            ("mscale", COEFFICIENT), ("mscale_all_dim", COEFFICIENT), ("truncate", BOOLEAN)],
-        reader: Some(readers::yarn),
-    },
-    RopeType {
-        names: &["longrope", "su"],
-        keys: &[FACTOR, TRAINED, ATTENTION_FACTOR, ("short_factor", DIVISORS), ("long_factor", DIVISORS),
-            ("short_mscale", POSITIVE), ("long_mscale", POSITIVE)],
-        reader: Some(readers::longrope),
-    },
-    RopeType {
-        names: &["llama3"],
-        keys: &[FACTOR, TRAINED, ("low_freq_factor", POSITIVE), ("high_freq_factor", POSITIVE)],
-        reader: Some(readers::llama3),
-    },
-    RopeType { names: &["proportional"], keys: &[FACTOR, (PARTIAL, POSITIVE)], reader: Some(readers::proportional) },
-    RopeType { names: &["stepped_ntk"], keys: &[TRAINED], reader: Some(readers::stepped_ntk) },
-    RopeType { names: &["gte_ntk"], keys: &[FACTOR], reader: Some(readers::gte_ntk) },
-    RopeType {
-        names: &["axial"],
-        keys: &[("axial_layout", |field| field.variant::<AxialLayout>().map(drop)),
-            (AXES_DIMS, |field| axes_dims(field).map(drop))],
-        reader: None,
-    },
-];
-
-/// The parameters that go with any type.
-#[rustfmt::skip]
-static COMMON_KEYS: &[(Key, Check)] = &[
-    (ROPE_TYPE, TEXT), ("type", TEXT), (THETA, POSITIVE), (PARTIAL, POSITIVE), (MAX_LEN, LENGTH),
-    ("mrope_section", |field| mrope_section(field).map(drop)),
-    ("mrope_interleaved", BOOLEAN),
-    ("mrope_layout", |field| field.variant::<MropeLayout>().map(drop)),
-];
-
-impl RopeType {
-    /// The type that a `rope_type` names.
-    pub fn named_by(field: &Field) -> Result<&'static Self> {
-        let name = field.text()?;
-        let found = ROPE_TYPES.iter().find(|row| row.names.contains(&name));
-        found.ok_or_else(|| {
-            let mut names: Vec<_> = ROPE_TYPES.iter().map(Self::name).collect();
-            let last = names.pop().unwrap_or_default();
-            field.must_be(format_args!("one of {} or {last}", names.join(", ")))
-        })
+impl Scaled {
+    pub fn none() -> Self {
+        Self {
+            scalings: Vec::new(),
+            attention_factor: LengthSwitch::constant(1.0),
+            softmax_scale_factor: 1.0,
+        }
     }
 
-    pub fn name(&self) -> &'static str {
-        self.names[0]
+    fn new(scaling: Scaling, attention_factor: f64) -> Self {
+        Self {
+            scalings: vec![scaling],
+            attention_factor: LengthSwitch::constant(attention_factor),
+            softmax_scale_factor: 1.0,
+        }
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.keys.iter().map(|(key, _)| *key)
-    }
-
-    pub fn has_key(&self, key: &str) -> bool {
-        self.keys().any(|own| own == key)
-    }
-
-    pub fn read(&self, choices: &mut Choices, base: &Base) -> Result<Scaled> {
-        let scaled = match self.reader {
-            None => Scaled::none(),
-            Some(read) => read(choices, base)?.with_model_factors(choices, base)?,
-        };
-        extras::add(scaled, choices, base)
+    /// Adds the factors that some models apply under any scaling.
+    fn with_model_factors(mut self, choices: &mut Choices, base: &Base) -> Result<Self> {
+        if has_mscales(choices, base) {
+            self.attention_factor = LengthSwitch {
+                threshold: trained_len(choices, base)?,
+                short: choices.require("short_mscale")?.positive()?,
+                long: choices.require("long_mscale")?.positive()?,
+            };
+        }
+        self.softmax_scale_factor = softmax_scale_factor(choices)?;
+        Ok(self)
     }
 }
 
-fn checks() -> impl Iterator<Item = &'static (Key, Check)> {
-    let own = ROPE_TYPES.iter().flat_map(|row| row.keys);
-    COMMON_KEYS.iter().chain(own)
+fn linear(choices: &mut Choices, _: &Base) -> Result<Scaled> {
+    let factor = choices.require("factor")?.positive()?;
+    Ok(Scaled::new(Scaling::Linear { factor }, 1.0))
 }
 
-/// Each key that `rope_parameters` may have, once.
-pub fn parameters() -> impl Iterator<Item = Key> {
-    static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
-        let mut seen = BTreeSet::new();
-        let keys = checks().map(|(key, _)| *key);
-        keys.filter(|key| seen.insert(*key)).collect()
+fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let rotary_dim = base.rotary_dim;
+    if let Some(alpha) = choices.take("alpha") {
+        choices.confirm("factor", 1, "alpha fixes the base at every length");
+        let alpha = alpha.positive()?;
+        return Ok(Scaled::new(Scaling::Ntk { rotary_dim, alpha }, 1.0));
+    }
+    let factor = choices.require("factor")?.positive()?;
+    // A file's trained length is not what transformers scales from, but one set in code is.
+    let starts_at_trained_len = choices.origin(TRAINED_LEN).is_some_and(|origin| {
+        origin == Origin::Override || choices.rules.dynamic_starts_at_trained_len
     });
-    KEYS.iter().copied()
+    let max_len = match base.max_len.filter(|_| !starts_at_trained_len) {
+        Some(max_len) => max_len,
+        None => choices.require(TRAINED_LEN)?.count()?,
+    };
+    let reason = "dynamic scaling starts at max_position_embeddings";
+    choices.confirm(TRAINED_LEN, max_len, reason);
+    let scaling = Scaling::DynamicNtk {
+        rotary_dim,
+        factor,
+        max_len,
+    };
+    Ok(Scaled::new(scaling, 1.0))
 }
 
-pub fn is_parameter(key: &str) -> bool {
-    checks().any(|(name, _)| *name == key)
+fn stepped_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let scaling = Scaling::SteppedNtk {
+        rotary_dim: base.rotary_dim,
+        trained_len: choices.require(TRAINED_LEN)?.count()?,
+    };
+    Ok(Scaled::new(scaling, 1.0))
 }
 
-/// Refuses a bad value even under a key that the rope type does not use.
-pub fn check(key: &str, field: &Field) -> Result<()> {
-    match checks().find(|(name, _)| *name == key) {
-        Some((_, check)) if !field.value.is_null() => check(field),
-        _ => Ok(()),
+fn gte_ntk(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let field = choices.require("factor")?;
+    let (rotary_dim, factor) = (base.rotary_dim, field.positive()?);
+    if factor < 1.0 {
+        return Err(field.must_be("at least 1 for gte_ntk"));
+    }
+    Ok(Scaled::new(Scaling::GteNtk { rotary_dim, factor }, 1.0))
+}
+
+fn yarn(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    // A null asks for the ratio of the lengths, but a missing factor is a mistake.
+    if choices.peek("factor").is_none() && choices.stated_null("factor").is_none() {
+        return Err(choices.missing("factor"));
+    }
+    let theta = base.theta.positive()?;
+    if theta <= 1.0 {
+        return Err(base.theta.must_be("above 1 for yarn"));
+    }
+    let trained_len = trained_len(choices, base)?;
+    let factor = factor_or_ratio(choices, base, trained_len)?;
+    let fast = choices.take_or("beta_fast", 32);
+    let (beta_slow, beta_fast) = ordered(&choices.take_or("beta_slow", 1), &fast)?;
+    let (betas, truncate) = ([beta_fast, beta_slow], truncate(choices)?);
+    let ramp = yarn_ramp(theta, base.rotary_dim, trained_len, betas, truncate);
+    let attention_factor = yarn_attention_factor(choices, factor)?;
+    Ok(Scaled::new(
+        Scaling::Yarn { factor, ramp },
+        attention_factor,
+    ))
+}
+
+fn truncate(choices: &mut Choices) -> Result<bool> {
+    let field = choices.take_or("truncate", true);
+    if let Some(null) = choices.stated_null("truncate")
+        && (null.origin, field.origin) == (Origin::File, Origin::Default)
+    {
+        choices.usage.depart_from_null(null);
+    }
+    field.boolean()
+}
+
+fn yarn_attention_factor(choices: &mut Choices, factor: f64) -> Result<f64> {
+    let mscales = ["mscale", "mscale_all_dim"];
+    if let Some(stated) = choices.take("attention_factor") {
+        for key in mscales {
+            choices.decline(key, "attention_factor takes precedence");
+        }
+        return stated.positive();
+    }
+    let is_set = |key| {
+        choices
+            .peek(key)
+            .is_some_and(|field| field.positive().is_ok())
+    };
+    if !mscales.into_iter().all(is_set) {
+        for key in mscales {
+            choices.confirm(key, 0, "mscale and mscale_all_dim work only together");
+        }
+        return Ok(yarn_magnitude(factor, 1.0));
+    }
+    let mut magnitude = |key| {
+        choices
+            .require(key)?
+            .positive()
+            .map(|m| yarn_magnitude(factor, m))
+    };
+    Ok(magnitude("mscale")? / magnitude("mscale_all_dim")?)
+}
+
+fn longrope(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let short = pair_divisors(choices, "short_factor", base)?;
+    let long = pair_divisors(choices, "long_factor", base)?;
+    let threshold = trained_len(choices, base)?;
+    let attention_factor = if has_mscales(choices, base) {
+        1.0
+    } else if let Some(stated) = choices.take("attention_factor") {
+        choices.decline("factor", "attention_factor takes precedence");
+        stated.positive()?
+    } else {
+        longrope_magnitude(factor_or_ratio(choices, base, threshold)?, threshold)
+    };
+    let divisors = LengthSwitch {
+        threshold,
+        short,
+        long,
+    };
+    Ok(Scaled::new(Scaling::LongRope(divisors), attention_factor))
+}
+
+/// A required list with a divisor for each rotated pair.
+fn pair_divisors(choices: &mut Choices, key: Key, base: &Base) -> Result<Vec<f64>> {
+    let (field, pairs) = (choices.require(key)?, base.rotary_dim.div_ceil(2));
+    match divisors(&field)? {
+        divisors if divisors.len() == pairs => Ok(divisors),
+        divisors => Err(field.error(format_args!(
+            "must have an entry for each of the {pairs} rotated pairs, got {}",
+            divisors.len()
+        ))),
     }
 }
 
-pub fn mrope_section(field: &Field) -> Result<Vec<usize>> {
-    field.list(16, |item| item.whole(0, MAX_HEAD_DIM))
+fn llama3(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let factor = choices.require("factor")?.positive()?;
+    let low = choices.require("low_freq_factor")?;
+    let (low, high) = ordered(&low, &choices.require("high_freq_factor")?)?;
+    let llama3 = Scaling::Llama3 {
+        factor,
+        trained_len: trained_len(choices, base)?,
+        turns: [low, high],
+    };
+    Ok(Scaled::new(llama3, 1.0))
 }
 
-pub fn axes_dims(field: &Field) -> Result<Vec<usize>> {
-    field.list(16, |item| match item.whole(2, MAX_HEAD_DIM)? {
-        channels if channels.is_multiple_of(2) => Ok(channels),
-        _ => Err(item.must_be("an even number of channels")),
-    })
+fn proportional(choices: &mut Choices, base: &Base) -> Result<Scaled> {
+    let (fraction, _) = rotary_fraction(choices)?;
+    let proportional = Scaling::Proportional {
+        factor: choices.take_or("factor", 1).positive()?,
+        rotated_pairs: (fraction * base.rotary_dim as f64 / 2.0) as usize,
+    };
+    Ok(Scaled::new(proportional, 1.0))
+}
+
+pub fn rotary_fraction<'a>(choices: &mut Choices<'a>) -> Result<(f64, Field<'a>)> {
+    let field = choices.take_or(PARTIAL, 1);
+    match field.positive()? {
+        fraction if fraction <= 1.0 => Ok((fraction, field)),
+        _ => Err(field.must_be("a partial_rotary_factor of at most 1")),
+    }
+}
+
+/// Whether the attention factor is stated once for short sequences and once for long ones.
+fn has_mscales(choices: &Choices, base: &Base) -> bool {
+    let origin = |key| choices.origin(key);
+    let is_stated = origin("short_mscale").or(origin("long_mscale")).is_some();
+    let is_native = choices.rules.needs_mscales && origin(ROPE_TYPE) == Some(Origin::File);
+    origin("attention_factor") != Some(Origin::Override)
+        && (is_native || (is_stated && base.rope_type == "longrope"))
+}
+
+fn softmax_scale_factor(choices: &mut Choices) -> Result<f64> {
+    // The correction is part of YaRN, and goes when another type replaces that.
+    if choices.rules.scales_softmax
+        && choices.carried_from("mscale_all_dim").is_none()
+        && let Some(field) = choices.take("mscale_all_dim")
+        && let Some(factor) = choices.peek("factor")
+    {
+        let correction = yarn_magnitude(factor.positive()?, field.non_negative()?).powi(2);
+        if correction > 1e6 {
+            return Err(field.must_be("small enough to keep the softmax scale factor below 1e6"));
+        }
+        return Ok(correction);
+    }
+    Ok(1.0)
+}
+
+fn trained_len(choices: &mut Choices, base: &Base) -> Result<usize> {
+    let Some(max_len) = base.max_len else {
+        return choices.require(TRAINED_LEN)?.count();
+    };
+    let fallback = Field::new(Origin::Derived, MAX_LEN, max_len);
+    choices.take_or_else(TRAINED_LEN, fallback).count()
+}
+
+fn factor_or_ratio(choices: &mut Choices, base: &Base, trained_len: usize) -> Result<f64> {
+    let Some(max_len) = base.max_len else {
+        return choices.require("factor")?.positive();
+    };
+    let ratio = number(max_len as f64 / trained_len as f64);
+    let ratio = Field::new(Origin::Derived, format!("{MAX_LEN} / {TRAINED_LEN}"), ratio);
+    choices.take_or_else("factor", ratio).positive()
+}
+
+/// The two ends of a ramp, which would run backwards if they were swapped.
+fn ordered(low: &Field, high: &Field) -> Result<(f64, f64)> {
+    match (low.positive()?, high.positive()?) {
+        (start, end) if start <= end => Ok((start, end)),
+        (start, _) => Err(high.must_be(format_args!("at least {} ({start})", low.path))),
+    }
 }

@@ -1,66 +1,66 @@
-//! Collects the values that a tower's config offers to one class of layers.
+//! Collects the values that a tower's config gives to one class of layers.
 
-use crate::error::{Result, bail};
 use serde_json::{Value, json};
 
 use super::classes::{Class, Classes};
-use super::document::literal;
-use super::parameter_object::entries;
-use super::section::Section;
 use super::tower_config::TowerConfig;
+use crate::config::document::literal;
 use crate::config::field::Field;
 use crate::config::keys::*;
-use crate::config::report::Origin;
-use crate::config::resolve::scaling::{self, is_parameter};
-use crate::config::stated::{Offer, Rank};
+use crate::config::parameter_object::entries;
+use crate::config::rope_types::{self, is_parameter};
+use crate::config::section::Section;
+use crate::config::stated::{Candidate, Rank};
 use crate::config::value::number;
 use crate::convention::{Axes, Rules};
+use crate::error::{Result, bail};
 use crate::models::{Family, Flat, LayerType};
+use crate::setting::Origin;
 use crate::{MropeLayout, Pairing};
 
-pub struct Offers<'a, 'c> {
+pub struct Candidates<'a, 'c> {
     pub config: &'c TowerConfig<'a>,
     pub family: Family,
     pub layer_type: Option<&'static LayerType>,
-    pub list: Vec<Offer<'a>>,
+    pub list: Vec<Candidate<'a>>,
 }
 
-impl<'a, 'c> Offers<'a, 'c> {
+impl<'a, 'c> Candidates<'a, 'c> {
     /// Everything but the size of a head and of its rotated part.
     pub fn new(config: &'c TowerConfig<'a>, all: &Classes<'a>, class: &Class) -> Result<Self> {
         let name = class.layer_type.as_deref();
-        let mut offers = Self {
+        let mut candidates = Self {
             config,
             family: config.family.for_layer_type(name),
             layer_type: name.and_then(|name| config.family.layer_type(name)),
             list: Vec::new(),
         };
         if config.overrides.has_flat_parameters() {
-            offers.allow_flat("overrides")?;
+            candidates.allow_flat("overrides")?;
         }
-        let own = |(key, field): &(Key, Field<'a>)| Offer::new(key, field.clone(), Rank::Layer);
-        offers.list.extend(class.own_values.iter().map(own));
-        offers.add_lengths(all.nested.is_empty() && offers.layer_type.is_none())?;
+        let own = |(key, field): &(Key, Field<'a>)| Candidate::new(key, field.clone(), Rank::Layer);
+        candidates.list.extend(class.own_values.iter().map(own));
+        candidates.add_lengths(all.nested.is_empty() && candidates.layer_type.is_none())?;
         let mut has_entry = false;
         for (index, parameters) in config.parameters.iter().enumerate() {
             // transformers replaces rope_parameters with rope_scaling, unless it merges them.
-            let is_replaced = index > 0 && !offers.family.fills_entries;
+            let is_replaced = index > 0 && !candidates.family.fills_entries;
             has_entry |= match all
                 .nested
                 .iter()
                 .any(|nested| nested.path == parameters.path)
             {
-                true => offers.add_nested(parameters, name, is_replaced)?,
-                false => offers.add_flat(parameters, is_replaced)?,
+                true => candidates.add_nested(parameters, name, is_replaced)?,
+                false => candidates.add_flat(parameters, is_replaced)?,
             };
         }
-        match offers.layer_type {
-            Some(layer_type) => offers.add_rest_of_layer_type(layer_type, has_entry)?,
-            None => offers.add_rest(has_entry)?,
+        match candidates.layer_type {
+            Some(layer_type) => candidates.add_rest_of_layer_type(layer_type, has_entry)?,
+            None => candidates.add_rest(has_entry)?,
         }
-        offers.add_own_parameters()?;
-        offers.add_conventions()?;
-        Ok(offers)
+        candidates.add_own_parameters()?;
+        candidates.add_conventions()?;
+        Ok(candidates)
     }
 
     pub fn rules(&self) -> Rules {
@@ -78,15 +78,15 @@ impl<'a, 'c> Offers<'a, 'c> {
             && switch.boolean()?
         {
             let field = Field::new(Origin::Derived, switch.path, length);
-            self.list.push(Offer::new(MAX_LEN, field, Rank::Layer));
+            self.list.push(Candidate::new(MAX_LEN, field, Rank::Layer));
         }
         self.add_top_level(MAX_LEN, MAX_LEN, Rank::Length);
         if is_flat {
             // Phi-3 keeps the trained length at the top level.
             self.add_top_level(TRAINED_LEN, TRAINED_LEN, Rank::Length);
         } else if let Some(field) = self.config.section.get(TRAINED_LEN) {
-            let offer = Offer::new(TRAINED_LEN, field, Rank::Default);
-            self.list.push(offer.ignored_upstream_if(true));
+            let candidate = Candidate::new(TRAINED_LEN, field, Rank::Default);
+            self.list.push(candidate.ignored_upstream_if(true));
         }
         self.add_default(MAX_LEN, family.max_len);
         self.add_default(TRAINED_LEN, family.trained_len);
@@ -116,9 +116,11 @@ impl<'a, 'c> Offers<'a, 'c> {
         };
         self.add_preset(preset, Rank::FixedPreset)?;
         let theta = flat.path_of(THETA);
-        let is_unset = |offer: &Offer| offer.rank == Rank::FixedPreset && flat.is_null(offer.key);
+        let is_unset = |candidate: &Candidate| {
+            candidate.rank == Rank::FixedPreset && flat.is_null(candidate.key)
+        };
         self.list
-            .retain(|offer| offer.field.path != theta && !is_unset(offer));
+            .retain(|candidate| candidate.field.path != theta && !is_unset(candidate));
         Ok(false)
     }
 
@@ -175,9 +177,10 @@ impl<'a, 'c> Offers<'a, 'c> {
         let preset = if has_entry { "{}" } else { family.preset };
         let fixed = literal(preset)?;
         for key in [THETA, PARTIAL] {
-            let offers = self.top_level(key, key, Rank::TopLevel).into_iter();
-            let mark = |offer: Offer<'a>| offer.ignored_upstream_if(fixed.contains_key(key));
-            self.list.extend(offers.map(mark));
+            let candidates = self.top_level(key, key, Rank::TopLevel).into_iter();
+            let mark =
+                |candidate: Candidate<'a>| candidate.ignored_upstream_if(fixed.contains_key(key));
+            self.list.extend(candidates.map(mark));
         }
         self.add_preset(preset, Rank::Preset)?;
         self.add_default(THETA, family.theta.map(number));
@@ -195,10 +198,10 @@ impl<'a, 'c> Offers<'a, 'c> {
             let is_ignored = layer_type.is_theta_overlooked
                 || is_filled_plainly
                 || (has_entry && family.entries_stand_alone);
-            let offers = self.top_level(THETA, name, Rank::TopLevel).into_iter();
+            let candidates = self.top_level(THETA, name, Rank::TopLevel).into_iter();
             let is_ignored = is_ignored && !family.has_own_code;
             self.list
-                .extend(offers.map(|offer| offer.ignored_upstream_if(is_ignored)));
+                .extend(candidates.map(|candidate| candidate.ignored_upstream_if(is_ignored)));
         }
         if is_filled_plainly {
             self.add_top_level(THETA, THETA, Rank::TopLevel);
@@ -222,9 +225,9 @@ impl<'a, 'c> Offers<'a, 'c> {
     /// Adds the parameters that the family keeps under names of its own, or switches on with a key.
     fn add_own_parameters(&mut self) -> Result<()> {
         let is_top_level = |key: &Key| matches!(*key, THETA | PARTIAL | MAX_LEN | TRAINED_LEN);
-        for key in scaling::parameters().filter(|key| !is_top_level(key)) {
+        for key in rope_types::parameters().filter(|key| !is_top_level(key)) {
             for field in self.config.own_values(key) {
-                self.add_parameter(Offer::new(key, field, Rank::TopLevel));
+                self.add_parameter(Candidate::new(key, field, Rank::TopLevel));
             }
         }
         let Some((switch, parameters)) = &self.config.own_scaling else {
@@ -239,9 +242,9 @@ impl<'a, 'c> Offers<'a, 'c> {
         }
         if switch.origin == Origin::File {
             let field = Field::new(Origin::File, &switch.path, name);
-            let offer = Offer::new(ROPE_TYPE, field, Rank::TopLevel);
+            let candidate = Candidate::new(ROPE_TYPE, field, Rank::TopLevel);
             self.list
-                .push(offer.ignored_upstream_if(!self.family.has_own_code));
+                .push(candidate.ignored_upstream_if(!self.family.has_own_code));
         }
         Ok(())
     }
@@ -250,7 +253,7 @@ impl<'a, 'c> Offers<'a, 'c> {
     fn add_conventions(&mut self) -> Result<()> {
         const SWITCH: Key = "rope_interleave";
         let family = self.family;
-        let mut pairing = Offer::default(PAIRING, json!(family.pairing));
+        let mut pairing = Candidate::default(PAIRING, json!(family.pairing));
         if family.reads_rope_interleave {
             self.add_top_level(SWITCH, SWITCH, Rank::TopLevel);
             if !self.best_or(SWITCH, true).boolean()? {
@@ -267,9 +270,9 @@ impl<'a, 'c> Offers<'a, 'c> {
             && switch.boolean()?
         {
             let field = Field::new(Origin::File, switch.path, json!(Pairing::Interleaved));
-            let offer = Offer::new(PAIRING, field, Rank::TopLevel);
+            let candidate = Candidate::new(PAIRING, field, Rank::TopLevel);
             self.list
-                .push(offer.ignored_upstream_if(!family.is_generic));
+                .push(candidate.ignored_upstream_if(!family.is_generic));
         }
         self.add_default(DIRECTION, Some(json!(family.direction)));
         self.add_default(ROTARY_SLICE, Some(json!(family.slice)));
@@ -289,33 +292,36 @@ impl<'a, 'c> Offers<'a, 'c> {
             let is_ignored = is_ignored(name)
                 || self.family.overlooks_parameter(key)
                 || (key == PARTIAL && self.family.reads_alpha && parameters.has("alpha"));
-            let offer = Offer::new(key, field, Rank::Parameters);
-            self.add_parameter(offer.ignored_upstream_if(is_ignored));
+            let candidate = Candidate::new(key, field, Rank::Parameters);
+            self.add_parameter(candidate.ignored_upstream_if(is_ignored));
         }
     }
 
-    fn add_parameter(&mut self, mut offer: Offer<'a>) {
+    fn add_parameter(&mut self, mut candidate: Candidate<'a>) {
         let mut names = self.family.type_names.iter();
-        if offer.key == ROPE_TYPE
-            && let Some((_, meant)) = names.find(|(stated, _)| *offer.field.value == *stated)
+        if candidate.key == ROPE_TYPE
+            && let Some((_, meant)) = names.find(|(stated, _)| *candidate.field.value == *stated)
         {
-            *offer.field.value.to_mut() = (*meant).into();
+            *candidate.field.value.to_mut() = (*meant).into();
         }
-        self.list.push(offer);
+        self.list.push(candidate);
     }
 
-    /// The values of the top-level key `name`, as offers for `key`.
-    fn top_level(&self, key: Key, name: &str, rank: Rank) -> Vec<Offer<'a>> {
+    /// The values of the top-level key `name`, as candidates for `key`.
+    fn top_level(&self, key: Key, name: &str, rank: Rank) -> Vec<Candidate<'a>> {
         let is_list =
             |field: &Field| field.value.is_array() && self.family.lists.contains(&(key, name));
-        let offer = |field: Field<'a>| {
+        let candidate = |field: Field<'a>| {
             let tower = &self.config.section.path;
             let name = field.path.strip_prefix(tower).unwrap_or(&field.path);
             let is_ignored = self.family.overlooks(name.trim_start_matches('.'));
-            Offer::new(key, field, rank).ignored_upstream_if(is_ignored)
+            Candidate::new(key, field, rank).ignored_upstream_if(is_ignored)
         };
-        let fields = self.config.candidates(name).into_iter();
-        fields.filter(|field| !is_list(field)).map(offer).collect()
+        let fields = self.config.values(name).into_iter();
+        fields
+            .filter(|field| !is_list(field))
+            .map(candidate)
+            .collect()
     }
 
     pub fn add_top_level(&mut self, key: Key, name: &str, rank: Rank) {
@@ -324,30 +330,30 @@ impl<'a, 'c> Offers<'a, 'c> {
 
     fn add_preset(&mut self, preset: &str, rank: Rank) -> Result<()> {
         let mut preset = literal(preset)?;
-        for key in scaling::parameters() {
+        for key in rope_types::parameters() {
             let field = preset.remove(key);
             let field = field.map(|value| Field::new(Origin::Default, key, value));
             self.list
-                .extend(field.map(|field| Offer::new(key, field, rank)));
+                .extend(field.map(|field| Candidate::new(key, field, rank)));
         }
         Ok(())
     }
 
     pub fn add_default(&mut self, key: Key, value: Option<impl Into<Value>>) {
         self.list
-            .extend(value.map(|value| Offer::default(key, value)));
+            .extend(value.map(|value| Candidate::default(key, value)));
     }
 
     /// The best value so far of a key that no override reaches.
     pub fn best(&self, key: Key) -> Option<Field<'a>> {
-        let offers = self.list.iter().filter(|offer| offer.key == key);
-        let best = offers.min_by_key(|offer| offer.rank)?;
+        let candidates = self.list.iter().filter(|candidate| candidate.key == key);
+        let best = candidates.min_by_key(|candidate| candidate.rank)?;
         Some(best.field.clone())
     }
 
     /// The same, after adding a default.
     pub fn best_or(&mut self, key: Key, default: impl Into<Value>) -> Field<'a> {
-        let default = Offer::default(key, default);
+        let default = Candidate::default(key, default);
         let best = self.best(key).unwrap_or_else(|| default.field.clone());
         self.list.push(default);
         best

@@ -1,12 +1,12 @@
 //! JSON as Python writes it.
 
-use crate::error::{Error, ErrorKind, Result, bail};
 use jiter::{Jiter, JiterError, Peek};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::config::limits::{MAX_BYTES, MAX_COLLECTIONS, MAX_CONFLICTS, MAX_DEPTH, MAX_VALUES};
-use crate::config::value::{MAX_WHOLE, Object, normalize_numbers, number, printable, quote};
+use super::limits::{MAX_BYTES, MAX_COLLECTIONS, MAX_CONFLICTS, MAX_DEPTH, MAX_VALUES};
+use super::value::{MAX_WHOLE, Object, normalize_numbers, number, printable, quote};
+use crate::error::{Error, ErrorKind, Result, bail};
 
 #[derive(Debug)]
 pub struct Document {

@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 
-use crate::error::Result;
 use serde_json::Value;
 
-use crate::config::field::Field;
-use crate::config::report::Origin;
-use crate::config::value::{Object, printable};
+use super::field::Field;
+use super::value::{Object, printable};
+use crate::error::Result;
+use crate::setting::Origin;
 
 /// A JSON object and its place in the config.
 #[derive(Clone, Debug)]

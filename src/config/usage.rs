@@ -7,8 +7,9 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
-use crate::config::field::Field;
-use crate::config::report::{Note, NoteKind, Origin};
+use super::field::Field;
+use super::report::{Note, NoteKind};
+use crate::setting::Origin;
 
 type Place = (Origin, String);
 

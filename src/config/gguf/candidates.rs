@@ -1,21 +1,22 @@
 //! The head, the base and the sections of one class of layers.
 
-use crate::error::Result;
 use serde_json::{Value, json};
 
-use super::file::Keys;
+use super::file::Metadata;
 use crate::config::field::Field;
 use crate::config::keys::{
     HEAD_DIM, Key, MAX_LEN, PAIRING, PARTIAL, ROTARY_DIM, ROTARY_SLICE, THETA,
 };
 use crate::config::limits::{MAX_HEAD_DIM, MAX_LAYERS};
-use crate::config::report::{NoteKind, Origin};
-use crate::config::stated::{Offer, Rank};
+use crate::config::report::NoteKind;
+use crate::config::stated::{Candidate, Rank};
 use crate::config::value::number;
 use crate::convention::{self, Axes, RotarySlice, Rules};
+use crate::error::Result;
 use crate::models::gguf::{
     Architecture, Scaling, Sections, Sliding, SlidingBase, SlidingScaling, Width,
 };
+use crate::setting::Origin;
 use crate::{MropeLayout, Pairing};
 
 pub(super) const BASE: &str = "rope.freq_base";
@@ -32,25 +33,25 @@ pub(super) fn default_base(row: &Architecture) -> u32 {
     }
 }
 
-pub(super) struct Offers<'a, 'k> {
-    pub keys: &'k Keys<'a, 'k>,
+pub(super) struct Candidates<'a, 'k> {
+    pub keys: &'k Metadata<'a, 'k>,
     pub row: &'k Architecture,
     /// The rule of sliding layers, if these are.
     pub sliding: Option<Sliding>,
-    pub list: Vec<Offer<'a>>,
+    pub list: Vec<Candidate<'a>>,
     pub rules: Rules,
 }
 
-impl<'a, 'k> Offers<'a, 'k> {
+impl<'a, 'k> Candidates<'a, 'k> {
     /// `head_dim` is the head size that was set in code, if one was.
     pub fn new(
-        keys: &'k Keys<'a, 'k>,
+        keys: &'k Metadata<'a, 'k>,
         row: &'k Architecture,
         slides: bool,
         head_dim: Option<usize>,
     ) -> Result<Self> {
         let sliding = row.sliding.filter(|_| slides);
-        let mut offers = Self {
+        let mut candidates = Self {
             keys,
             row,
             sliding,
@@ -60,23 +61,23 @@ impl<'a, 'k> Offers<'a, 'k> {
                 ..Rules::PLAIN
             },
         };
-        let head_dim = match (offers.add_head(), head_dim) {
+        let head_dim = match (candidates.add_head(), head_dim) {
             (_, Some(overridden)) => overridden,
             (stated, None) => stated?,
         };
-        let width = offers.add_width(head_dim)?;
-        offers.add_base(head_dim)?;
-        offers.add_sections(width / 2)?;
-        offers.add_stated(MAX_LEN, keys.nonzero("context_length"));
-        Ok(offers)
+        let width = candidates.add_width(head_dim)?;
+        candidates.add_base(head_dim)?;
+        candidates.add_sections(width / 2)?;
+        candidates.add_stated(MAX_LEN, keys.nonzero("context_length"));
+        Ok(candidates)
     }
 
     pub fn add_stated(&mut self, key: Key, field: Option<Field<'a>>) {
-        let offer = field.map(|field| Offer::new(key, field, Rank::Parameters));
-        self.list.extend(offer);
+        let candidate = field.map(|field| Candidate::new(key, field, Rank::Parameters));
+        self.list.extend(candidate);
     }
 
-    /// Offers a stated value in the seam's own terms.
+    /// Adds a stated value in the terms of `Stated`.
     pub fn add_translated(&mut self, key: Key, field: &Field, value: impl Into<Value>) {
         self.add_stated(key, Some(Field::new(field.origin, &field.path, value)));
     }
@@ -85,9 +86,9 @@ impl<'a, 'k> Offers<'a, 'k> {
         self.add_stated(key, Some(Field::new(Origin::Derived, formula, value)));
     }
 
-    /// Offers a value that belongs to the file's rope type, and goes if an override replaces that.
+    /// Adds a value that belongs to the file's rope type, and goes if an override replaces that.
     pub fn add_preset(&mut self, key: Key, field: Field<'a>) {
-        self.list.push(Offer::new(key, field, Rank::Preset));
+        self.list.push(Candidate::new(key, field, Rank::Preset));
     }
 
     pub fn add_preset_default(&mut self, key: Key, value: impl Into<Value>) {
@@ -95,7 +96,7 @@ impl<'a, 'k> Offers<'a, 'k> {
     }
 
     fn add_default(&mut self, key: Key, value: impl Into<Value>) {
-        self.list.push(Offer::default(key, value));
+        self.list.push(Candidate::default(key, value));
     }
 
     /// A key that has a twin ending in `_swa` for sliding layers.
@@ -181,7 +182,9 @@ impl<'a, 'k> Offers<'a, 'k> {
     }
 
     fn is_stated_head(&self, width: usize) -> bool {
-        let is_it = |offer: &Offer| offer.key == HEAD_DIM && offer.field.holds(&width.into());
+        let is_it = |candidate: &Candidate| {
+            candidate.key == HEAD_DIM && candidate.field.holds(&width.into())
+        };
         self.list.iter().any(is_it)
     }
 
@@ -223,7 +226,7 @@ impl<'a, 'k> Offers<'a, 'k> {
         Ok(())
     }
 
-    /// Also offers the pairing, which sections change.
+    /// Also adds the pairing, which sections change.
     fn add_sections(&mut self, pairs: usize) -> Result<()> {
         let (field, layout) = match (self.row.sections, self.keys.take(SECTIONS)) {
             (Sections::Usually(layout, usual), None) if usual.iter().sum::<usize>() == pairs => {

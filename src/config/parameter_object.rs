@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
+use super::field::Field;
+use super::keys::{Key, MAX_LEN, ROPE_TYPE, TRAINED_LEN};
+use super::rope_types::{self, RopeType, is_parameter};
 use super::section::Section;
+use super::stated::Unread;
 use crate::MropeLayout;
-use crate::config::field::Field;
-use crate::config::keys::{Key, MAX_LEN, ROPE_TYPE, TRAINED_LEN};
-use crate::config::resolve::scaling::{self, RopeType, is_parameter};
-use crate::config::stated::Unread;
 
 /// The flat parameters, nulls included. The type is in today's spelling, so that `type` and
 /// `rope_type` can be seen to agree.
@@ -22,7 +22,7 @@ pub fn entries<'a>(parameters: &Section<'a>) -> Vec<(Key, Field<'a>)> {
         }
         Some((ROPE_TYPE, field))
     };
-    scaling::parameters().filter_map(entry).collect()
+    rope_types::parameters().filter_map(entry).collect()
 }
 
 /// The rope type that the object names, if it is a known one.
@@ -78,7 +78,7 @@ fn claim(key: &str, value: &Value) -> Option<(Key, Value)> {
         }
         TRAINED_LEN => MAX_LEN,
         "type" => ROPE_TYPE,
-        _ => scaling::parameters().find(|known| *known == key)?,
+        _ => rope_types::parameters().find(|known| *known == key)?,
     };
     (value.is_number() || value.is_string()).then(|| (key, value.clone()))
 }
