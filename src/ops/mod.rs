@@ -11,23 +11,20 @@ mod cuda;
 #[cfg(feature = "cuda")]
 mod cuda_memory;
 mod error;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
-mod fallback;
 mod format;
 mod job;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod launch;
-mod learned;
 mod lock;
 #[cfg(feature = "metal")]
 mod metal;
 mod output;
 mod overlap;
-mod path;
 mod plan;
 mod portable;
 #[cfg(test)]
 mod reference;
+mod requests;
 mod slots;
 mod storage;
 mod stream;
@@ -35,13 +32,16 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 
 pub(crate) use job::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
 use output::Output;
-pub use path::KernelPath;
 use plan::{Format, OPERANDS, Plan, buffer};
 pub(crate) use plan::{check_positions, counts, protect_cache};
+#[cfg(any(feature = "cuda", feature = "metal"))]
+use portable as fallback;
+pub use portable::KernelPath;
+use requests::Requests;
 pub use slots::SlotMapping;
 use storage::Buffers;
 pub(crate) use stream::{check_upload, share_with_threads};
@@ -106,9 +106,6 @@ fn check_and_run(
     jobs: &[Job],
     new: &mut [Option<Tensor>],
 ) -> Result<()> {
-    if table.is_learned() {
-        return learned::rotate(turn, table, jobs, new);
-    }
     check_and_run_with(turn, table, jobs, new, |plan, buffers| {
         match table.tensors()[0].device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
@@ -116,7 +113,7 @@ fn check_and_run(
             Device::Cuda(device) => cuda::rotate(device, &cuda::LIMITS, plan, buffers),
             #[cfg(feature = "metal")]
             Device::Metal(device) => metal::rotate(device, &metal::LIMITS, plan, buffers),
-            device => missing_back_end(device),
+            device => Err(missing_back_end(device)),
         }
     })
 }
@@ -131,43 +128,44 @@ fn check_and_run_with(
 ) -> Result<()> {
     let plan = Plan::new(turn, table, jobs)?;
     let mut outputs = [const { None }; OPERANDS];
-    let mut buffers = Buffers::new();
-    buffers.read(buffer::TABLE, table.tensors()[0]);
+    let mut requests = Requests::new();
+    requests.read(buffer::TABLE, table.tensors()[0]);
     match table {
-        Table::Joined(_) => buffers.reread(buffer::SIN, buffer::TABLE),
-        Table::Apart { sin, .. } => buffers.read(buffer::SIN, sin),
+        Table::Joined(_) => requests.reread(buffer::SIN, buffer::TABLE),
+        Table::Apart { sin, .. } => requests.read(buffer::SIN, sin),
     }
     for (i, (job, output)) in jobs.iter().zip(&mut outputs).enumerate() {
         let src = job.src;
-        buffers.read(buffer::SRC[i], src);
+        requests.read(buffer::SRC[i], src);
         match job.dst {
-            Some(_) if job.is_in_place() => buffers.overwrite(buffer::DST[i], buffer::SRC[i]),
-            Some(dst) => buffers.write(buffer::DST[i], dst),
+            Some(_) if job.is_in_place() => requests.overwrite(buffer::DST[i], buffer::SRC[i]),
+            Some(dst) => requests.write(buffer::DST[i], dst),
             None => {
                 let sizes = [plan.batch, plan.tokens, plan.operands[i].channels.head_dim];
                 let reserved =
                     Output::new(job.new_shape(sizes, turn.layout), plan.format, src.device())?;
-                buffers.fill(buffer::DST[i], output.insert(reserved));
+                requests.fill(buffer::DST[i], output.insert(reserved));
             }
         }
         if let Some(norm) = job.norm {
-            buffers.read(buffer::WEIGHT[i], &norm.weight);
+            requests.read(buffer::WEIGHT[i], &norm.weight);
         }
         match job.slots {
-            // k and v usually share theirs, and finding a lock takes time.
+            // k and v usually share theirs, and taking a lock takes time.
             Some(slots) if i > 0 && jobs[i - 1].slots.map(Tensor::id) == Some(slots.id()) => {
-                buffers.reread(buffer::SLOTS[i], buffer::SLOTS[i - 1])
+                requests.reread(buffer::SLOTS[i], buffer::SLOTS[i - 1])
             }
-            Some(slots) => buffers.read(buffer::SLOTS[i], slots),
+            Some(slots) => requests.read(buffer::SLOTS[i], slots),
             None => {}
         }
     }
-    buffers.lock()?;
-    if !plan.is_empty() {
-        plan.check_overlap(jobs, &buffers)?;
-        back_end(&plan, &mut buffers)?;
-    }
-    drop(buffers);
+    requests.lock(|buffers| {
+        if plan.is_empty() {
+            return Ok(());
+        }
+        plan.check_overlap(jobs, buffers)?;
+        back_end(&plan, buffers)
+    })?;
     for ((job, new), output) in jobs.iter().zip(new).zip(&mut outputs) {
         if let Some(output) = output.take() {
             // SAFETY: the back end has succeeded, or there is no element.
@@ -186,7 +184,7 @@ pub(crate) fn table(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) -
         Device::Cuda(device) => cuda::table(device, &cuda::LIMITS, plan, angles, buffers),
         #[cfg(feature = "metal")]
         Device::Metal(device) => metal::table(device, &metal::LIMITS, plan, angles, buffers),
-        device => missing_back_end(device),
+        device => Err(missing_back_end(device)),
     })
 }
 
@@ -204,26 +202,32 @@ fn table_with(
     let dims = [2, plan.batch, plan.tokens, plan.pairs];
 
     let mut table = Output::new(Shape::from(&dims), format, device)?;
-    let mut buffers = Buffers::new();
-    buffers.fill(table::buffer::TABLE, &mut table);
+    let mut requests = Requests::new();
+    requests.fill(table::buffer::TABLE, &mut table);
     if let Some(tensor) = ids.tensor() {
-        buffers.read(table::buffer::IDS, tensor);
+        requests.read(table::buffer::IDS, tensor);
     }
-    buffers.lock()?;
-    if !dims.contains(&0) {
-        back_end(&plan, &mut buffers)?;
-    }
-    drop(buffers);
+    requests.lock(|buffers| match dims.contains(&0) {
+        true => Ok(()),
+        false => back_end(&plan, buffers),
+    })?;
     // SAFETY: the back end has succeeded, or there is no element.
     Ok(output::into_tensor(unsafe { table.assume_written() }))
 }
 
-/// Candle can have a GPU back end switched on while this crate does not.
+/// Candle can have a back end switched on while this crate does not, or one that this crate lacks.
 #[cold]
-fn missing_back_end(device: &Device) -> Result<()> {
-    let feature = if device.is_cuda() { "cuda" } else { "metal" };
-    bail!(
-        "rope: tensors on {:?} need candle-rope's `{feature}` feature",
+fn missing_back_end(device: &Device) -> Error {
+    let need = match device {
+        Device::Cuda(_) => "candle-rope's `cuda` feature",
+        Device::Metal(_) => "candle-rope's `metal` feature",
+        _ => {
+            "a back end that candle-rope lacks, since it has only the CPU, CUDA and Metal; rotate on \
+             one of those, or give the rows of `RopeConfig::fill_cos_sin` to a kernel of that device"
+        }
+    };
+    error::refusal(format_args!(
+        "rope: tensors on {:?} need {need}",
         device.location()
-    )
+    ))
 }

@@ -1,8 +1,9 @@
 //! The storage of a new tensor, which skips the zero fill.
 
+#[cfg(any(feature = "cuda", feature = "metal"))]
 use candle_core::backend::BackendDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, Device, Result, Shape, Storage, Tensor};
 
 use super::error::refuse;
 use super::plan::Format;
@@ -29,9 +30,13 @@ impl Output {
             (Device::Cpu, Format::BF16) => Storage::Cpu(CpuStorage::BF16(reserve(len)?)),
             (Device::Cpu, Format::F16) => Storage::Cpu(CpuStorage::F16(reserve(len)?)),
             (Device::Cpu, Format::F64) => Storage::Cpu(CpuStorage::F64(reserve(len)?)),
+            #[cfg(feature = "cuda")]
             (Device::Cuda(device), _) => Storage::Cuda(reserve_on(device, len, dtype)?),
+            #[cfg(feature = "metal")]
             (Device::Metal(_), Format::F64) => refuse!("rope: Metal has no f64"),
+            #[cfg(feature = "metal")]
             (Device::Metal(device), _) => Storage::Metal(reserve_on(device, len, dtype)?),
+            _ => return Err(super::missing_back_end(device)),
         };
         Ok(Self { storage, shape })
     }
@@ -47,7 +52,7 @@ impl Output {
     #[inline]
     pub unsafe fn assume_written(mut self) -> (Storage, Shape) {
         let len = self.shape.dims().iter().product();
-        // SAFETY: `new` reserved that many elements, and the caller's contract.
+        // SAFETY: `new` reserved `len` elements, and a back end has written each of them.
         unsafe {
             match &mut self.storage {
                 Storage::Cpu(CpuStorage::F32(vec)) => vec.set_len(len),
@@ -55,7 +60,7 @@ impl Output {
                 Storage::Cpu(CpuStorage::F16(vec)) => vec.set_len(len),
                 Storage::Cpu(CpuStorage::F64(vec)) => vec.set_len(len),
                 Storage::Cpu(_) => unreachable!("`new` makes no other dtype"),
-                Storage::Cuda(_) | Storage::Metal(_) => {}
+                _ => {}
             }
         }
         (self.storage, self.shape)
@@ -68,15 +73,20 @@ pub(super) fn into_tensor((storage, shape): (Storage, Shape)) -> Tensor {
     Tensor::from_storage(storage, shape, BackpropOp::none(), false)
 }
 
+#[cfg(any(feature = "cuda", feature = "metal"))]
 #[inline(never)]
-fn reserve_on<D: BackendDevice>(device: &D, len: usize, dtype: DType) -> Result<D::Storage> {
+fn reserve_on<D: BackendDevice>(
+    device: &D,
+    len: usize,
+    dtype: candle_core::DType,
+) -> Result<D::Storage> {
     // SAFETY: the storage stays in an `Output` until it is written. It is never empty, because GPU
     // allocators may refuse zero bytes.
     unsafe { device.alloc_uninit(&len.max(1).into(), dtype) }
 }
 
 #[inline]
-fn reserve<T>(len: usize) -> Result<Vec<T>> {
+pub(super) fn reserve<T>(len: usize) -> Result<Vec<T>> {
     let mut vec: Vec<T> = Vec::new();
     if vec.try_reserve_exact(len).is_err() {
         refuse!(

@@ -2,7 +2,7 @@
 
 use candle_core::{CpuStorage, Storage};
 
-use crate::ops::storage::{BUFFERS, Buffers};
+use crate::ops::storage::{BUFFERS, Buffers, Held};
 
 pub(super) const CACHE_LINE: usize = 64;
 
@@ -49,15 +49,13 @@ impl Addresses<'_> {
 pub(super) fn addresses<'a>(buffers: &'a mut Buffers) -> Addresses<'a> {
     let null = std::ptr::null_mut();
     let mut starts = [null; BUFFERS];
-    for (start, held) in std::iter::zip(&mut starts, &mut *buffers.held) {
-        let Some(held) = held else { break };
-        *start = match held.writable() {
-            Some(Storage::Cpu(storage)) => with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null),
-            _ => match &**held {
-                Storage::Cpu(storage) => with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null),
-                _ => null,
-            },
-        };
+    for (owner, start) in starts.iter_mut().enumerate() {
+        let written = buffers.held[owner].as_mut().and_then(Held::writable);
+        if let Some(storage) = buffers.borrowed[owner] {
+            *start = with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null);
+        } else if let Some(Storage::Cpu(storage)) = written {
+            *start = with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null);
+        }
     }
     Addresses {
         starts,

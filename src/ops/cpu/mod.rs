@@ -1,5 +1,6 @@
 //! The CPU back end: one algorithm over a small vector type, compiled for each instruction set.
 
+pub(super) mod backward;
 mod convert;
 #[cfg(any(
     target_arch = "x86_64",

@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor, bail};
 use super::{OperandPlan, Plan, Strides, buffer};
 use crate::ops::Job;
 use crate::ops::overlap::{Overlap, View};
-use crate::ops::storage::{self, Buffers};
+use crate::ops::storage::Buffers;
 
 const CACHE: &str = "the cos/sin cache";
 
@@ -118,8 +118,10 @@ impl Plan {
 pub(crate) fn protect_cache(cache: &Tensor, jobs: &[Job]) -> Result<()> {
     for job in jobs {
         if let Some(dst) = job.dst
-            && dst.dtype() == cache.dtype()
-            && storage::are_shared(dst, cache)
+            && std::ptr::eq(
+                crate::ops::lock::lock_of(dst),
+                crate::ops::lock::lock_of(cache),
+            )
         {
             return refusal(job, dst, Overlap::Yes, CACHE);
         }

@@ -11,14 +11,14 @@ use crate::ops::cuda;
 use crate::ops::launch::Limits;
 #[cfg(feature = "metal")]
 use crate::ops::metal;
-use crate::ops::{self, Angles, Ids, Job, Table, Turn, fallback};
+use crate::ops::{self, Angles, Ids, Job, Table, Turn, portable};
 
 #[derive(Debug)]
 pub enum BackEnd {
     Cpu(Level),
     /// What a GPU runs if it cannot build the kernels, here on the CPU.
     Portable,
-    /// A GPU, or a driver that stands in for one.
+    /// A GPU, or a mock of its driver.
     #[cfg(feature = "cuda")]
     Cuda(Device, Limits),
     #[cfg(feature = "metal")]
@@ -81,7 +81,7 @@ impl BackEnd {
 
     pub fn converts(&self, from: DType, to: DType) -> bool {
         match self {
-            Self::Portable => fallback::converts(from, to),
+            Self::Portable => portable::converts(from, to),
             _ => self.supports(from) && self.supports(to),
         }
     }
@@ -94,7 +94,7 @@ impl BackEnd {
     ) -> Result<[Tensor; N]> {
         ops::rotate_with(turn, table, jobs, |plan, buffers| match self {
             Self::Cpu(level) => cpu::rotate(*level, plan, buffers),
-            Self::Portable => fallback::rotate(plan, buffers),
+            Self::Portable => portable::rotate(plan, buffers),
             #[cfg(feature = "cuda")]
             Self::Cuda(device, limits) => {
                 cuda::rotate(device.as_cuda_device()?, limits, plan, buffers)
@@ -114,7 +114,7 @@ impl BackEnd {
             self.device(),
             |plan, buffers| match self {
                 Self::Cpu(level) => cpu::table(*level, plan, angles, buffers),
-                Self::Portable => fallback::table(plan, angles, buffers),
+                Self::Portable => portable::table(plan, angles, buffers),
                 #[cfg(feature = "cuda")]
                 Self::Cuda(device, limits) => {
                     cuda::table(device.as_cuda_device()?, limits, plan, angles, buffers)

@@ -1,6 +1,7 @@
 //! One set of test bodies, run on every back end that this build and machine have.
 
 mod back_ends;
+mod backward;
 #[cfg(target_family = "wasm")]
 mod node;
 mod overlap;

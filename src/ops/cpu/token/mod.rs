@@ -1,35 +1,48 @@
 //! A short path for the call that a model makes most: one token of one sequence.
 //!
-//! The matmuls between two such calls push the op's code out of the caches, and fetching the general
-//! path again takes several times as long as the rotation. This one runs the same tiles, so it gives
-//! the same bits. It needs no plan, because each tile is made of slices: their bounds are checked,
-//! and the lock of one that is written rules out any overlap.
+//! The matmuls between two such calls push the op's code out of the instruction cache, and fetching
+//! the general path again takes several times as long as the rotation. So this path makes no plan:
 //!
-//! It reports no error. Whatever it does not recognise, or cannot lock at once, it leaves unwritten
-//! for the general path.
+//! 1. Describe each tensor's part as evenly spaced slices, one for each head.
+//! 2. Borrow the storage of each tensor that is only read, and check the bounds of its slices.
+//! 3. Try the write lock of each destination, and check its bounds. Getting that lock rules out any
+//!    overlap, since every other tensor of the call is locked too.
+//! 4. Run one tile for each operand. They are the general path's tiles, and so give its bits.
+//!
+//! It reports no error. Whatever it does not recognise, or cannot lock for writing at once, it leaves
+//! unwritten for the general path.
 
-mod rows;
+mod slices;
 
 use std::mem::MaybeUninit;
 
-use candle_core::{DType, Storage, Tensor};
+use candle_core::{DType, Storage, StorageMutRef, Tensor, WithDType};
 use half::{bf16, f16};
+use parking_lot::RwLock;
 
 use super::level::Level;
 use super::memory::{CACHE_LINE, prefetch};
 use super::norm::WidenWeights;
 use super::tile::{Heads, Tile};
 use super::vector::{Element, Float};
+use crate::ops::lock::{borrow, lock_of};
 use crate::ops::output::into_tensor;
 use crate::ops::plan::{Format, NormPlan, OPERANDS};
 use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
-use rows::{Rows, Value};
+use slices::{Slices, Value};
 
 /// How much of each head of a destination is asked for ahead: all of a small one.
 const PREFETCHED_BYTES: usize = 256;
 
 /// The widest head that it norms.
 const MAX_NORMED: usize = 512;
+
+/// Where each tensor that is only read stands in [`Call::reads`].
+const COS: usize = 0;
+const SIN: usize = 1;
+const SOURCES: usize = 2;
+const WEIGHTS: usize = SOURCES + OPERANDS;
+const READS: usize = WEIGHTS + OPERANDS;
 
 /// Does all of `jobs` and leaves their new tensors in `new`, or does nothing and returns `None`.
 #[inline(always)]
@@ -79,23 +92,25 @@ fn run<T: Value<Float: Value>>(
         job.dst.inspect(|dst| prefetch_layout(dst));
         job.norm.inspect(|norm| prefetch_layout(&norm.weight));
     }
-    // Finding a lock may wait, so all are found before the first is taken.
-    let mut operands = [None; OPERANDS];
-    for (operand, job) in std::iter::zip(&mut operands, jobs) {
-        *operand = Some(Operand::new(job, turn)?);
+    let (cos, sin) = Slices::of_angles(table, row, turn.channels.pairs)?;
+    if cos.tensor.dtype() != T::Float::DTYPE {
+        return None;
     }
-    let pairs = turn.channels.pairs;
-    let (cos, sin) = Rows::of_angles(table, row, pairs)?;
-    let (cos_guard, sin_guard) = (cos.lock.try_read()?, sin.lock.try_read()?);
     let mut call = Call::<T> {
         level,
         turn,
-        operands: &operands[..jobs.len()],
-        cos: cos.in_storage(&cos_guard)?,
-        sin: sin.in_storage(&sin_guard)?,
-        targets: [std::ptr::null(); OPERANDS],
+        jobs,
+        new,
+        reads: [None; READS],
+        writes: [None; OPERANDS],
+        read_from: [std::ptr::null(); READS],
+        written_to: [std::ptr::null_mut(); OPERANDS],
     };
-    call.lock_and_run(0, new)
+    (call.reads[COS], call.reads[SIN]) = (Some(cos), sin);
+    for (index, job) in jobs.iter().enumerate() {
+        call.describe(index, job)?;
+    }
+    call.borrow_and_run(0)
 }
 
 #[inline(always)]
@@ -105,131 +120,138 @@ fn prefetch_layout(tensor: &Tensor) {
     prefetch(tensor.device());
 }
 
-/// A job whose tensors fit each other.
-#[derive(Clone, Copy)]
-struct Operand<'a> {
-    job: &'a Job<'a>,
-    src: Rows<'a>,
-    /// Absent for a new tensor, and in place.
-    dst: Option<Rows<'a>>,
-    weights: Option<Rows<'a>>,
+struct Call<'a, T> {
+    level: Level,
+    turn: &'a Turn,
+    jobs: &'a [Job<'a>],
+    new: &'a mut [Option<Tensor>],
+    /// A job that is done in place has no source here, and a joined table has no sines.
+    reads: [Option<Slices<'a>>; READS],
+    /// Each job's destination, unless it makes a new tensor.
+    writes: [Option<(Slices<'a>, &'a RwLock<Storage>)>; OPERANDS],
+    /// The first element of each of those, which is valid while its storage is locked.
+    read_from: [*const u8; READS],
+    written_to: [*mut T; OPERANDS],
 }
 
-impl<'a> Operand<'a> {
+impl<'a, T: Value<Float: Value>> Call<'a, T> {
+    /// Notes the slices of a job whose tensors fit each other. Nothing is locked yet, as `lock_of` asks.
     #[inline(always)]
-    fn new(job: &'a Job<'a>, turn: &Turn) -> Option<Self> {
-        let src = Rows::of_heads(job.src, job.heads, turn.layout, None)?;
-        let dst = match job.dst.filter(|_| !job.is_in_place()) {
-            None => None,
-            Some(dst) => {
+    fn describe(&mut self, index: usize, job: &Job<'a>) -> Option<()> {
+        let turn = self.turn;
+        let src = Slices::of_heads(job.src, job.heads, turn.layout, None)?;
+        if job.src.dtype() != T::DTYPE || (job.turns && src.len != turn.channels.head_dim) {
+            return None;
+        }
+        if let Some(Norm {
+            weight,
+            across_heads,
+            ..
+        }) = job.norm
+        {
+            match (weight.dims(), weight.stride(), across_heads) {
+                (&[len], [1], false) if len == src.len && len <= MAX_NORMED => {
+                    self.reads[WEIGHTS + index] = Some(Slices::new(weight, 0, [1, len, 0])?)
+                }
+                _ => return None,
+            }
+        }
+        let dst = match job.dst {
+            Some(_) if job.is_in_place() => src,
+            dst => {
+                self.reads[SOURCES + index] = Some(src);
+                let Some(dst) = dst else { return Some(()) };
                 let flat_heads = match (job.offset, dst.rank() == job.src.rank()) {
                     (None, true) => job.heads,
                     (None, false) if job.heads.is_none() => return None,
                     _ => None,
                 };
-                Some(Rows::of_heads(dst, flat_heads, turn.layout, job.offset)?)
+                Slices::of_heads(dst, flat_heads, turn.layout, job.offset)?
             }
         };
-        let weights = match job.norm {
-            None => None,
-            Some(norm) if norm.across_heads => return None,
-            Some(Norm { weight, .. }) => match (weight.dims(), weight.stride()) {
-                (&[len], [1]) if len == src.len && len <= MAX_NORMED => {
-                    Some(Rows::new(weight, 0, [1, len, 0])?)
-                }
-                _ => return None,
-            },
-        };
-        let fits = (!job.turns || src.len == turn.channels.head_dim)
-            && dst.is_none_or(|dst| {
-                (dst.count, dst.len, dst.dtype) == (src.count, src.len, src.dtype)
-            });
-        fits.then_some(Self {
-            job,
-            src,
-            dst,
-            weights,
-        })
+        if (dst.count, dst.len, dst.tensor.dtype()) != (src.count, src.len, T::DTYPE) {
+            return None;
+        }
+        self.writes[index] = Some((dst, lock_of(dst.tensor)));
+        Some(())
     }
-}
 
-struct Call<'a, T: Element> {
-    level: Level,
-    turn: &'a Turn,
-    operands: &'a [Option<Operand<'a>>],
-    cos: &'a [T::Float],
-    sin: &'a [T::Float],
-    /// The first row of each destination that has been locked.
-    targets: [*const T; OPERANDS],
-}
+    /// Borrows the reads from `first` on, one inside the other, and goes on inside the last.
+    fn borrow_and_run(&mut self, first: usize) -> Option<()> {
+        let next = (first..READS).find_map(|index| Some((index, self.reads[index]?)));
+        let Some((index, read)) = next else {
+            return self.lock_and_run();
+        };
+        borrow(read.tensor, |storage| {
+            self.read_from[index] = read.first_in::<T>(storage)?;
+            self.borrow_and_run(index + 1)
+        })?
+    }
 
-impl<T: Value<Float: Value>> Call<'_, T> {
+    /// Writes nothing until every destination is locked.
+    #[inline(always)]
+    fn lock_and_run(&mut self) -> Option<()> {
+        let mut guards = [const { None::<StorageMutRef> }; OPERANDS];
+        for (index, guard) in guards.iter_mut().enumerate() {
+            if let Some((dst, lock)) = &self.writes[index] {
+                let storage = guard.insert(lock.try_write()?);
+                self.written_to[index] = dst.first_in_mut(storage)?;
+            }
+        }
+        self.prefetch_destinations();
+        for (index, job) in self.jobs.iter().enumerate() {
+            // SAFETY: `borrow_and_run` and the loop above have found every pointer, and both the
+            // borrows and the guards outlive this loop.
+            unsafe { self.run_job(index, job) };
+        }
+        Some(())
+    }
+
     /// A cache's next rows are far from the CPU, each head's in a page of its own. Stores would wait
     /// for those pages one after another.
     #[inline(always)]
-    fn prefetch_targets(&self) {
+    fn prefetch_destinations(&self) {
         // The first line of every head comes first, so that all pages are looked up at once.
         let bytes =
             PREFETCHED_BYTES.min(self.turn.channels.head_dim.saturating_mul(size_of::<T>()));
         for line in (0..bytes).step_by(CACHE_LINE) {
-            for (operand, first) in std::iter::zip(self.operands, &self.targets) {
-                let Some(Operand { dst: Some(dst), .. }) = operand else {
-                    continue;
-                };
-                let first = first.wrapping_byte_add(line);
-                (0..dst.count).for_each(|head| prefetch(first.wrapping_add(head * dst.stride)));
+            for index in 0..OPERANDS {
+                if let (Some((dst, _)), Some(_)) =
+                    (&self.writes[index], &self.reads[SOURCES + index])
+                {
+                    let first = self.written_to[index].wrapping_byte_add(line);
+                    (0..dst.count).for_each(|head| prefetch(first.wrapping_add(head * dst.stride)));
+                }
             }
         }
     }
 
-    /// Locks an operand, and runs it after the later ones, so nothing is written until all are held.
-    fn lock_and_run(&mut self, index: usize, new: &mut [Option<Tensor>]) -> Option<()> {
-        let Some(Some(operand)) = self.operands.get(index) else {
-            self.prefetch_targets();
-            return Some(());
-        };
-        let Operand { job, src, .. } = operand;
-        let (reading, mut writing, reading_weights);
-        let mut values = Vec::<T>::new();
+    /// # Safety
+    ///
+    /// Each of `reads` and `writes` must have its pointer, and its storage must still be locked.
+    #[inline(always)]
+    unsafe fn run_job(&mut self, index: usize, job: &Job) {
         let heads = |first: *const T, head| Heads {
             first: first.cast_mut(),
             head,
             token: 0,
         };
-
-        let (from, to);
-        if job.is_in_place() {
-            writing = src.lock.try_write()?;
-            from = heads(
-                src.in_storage_mut::<T>(&mut writing)?.as_mut_ptr(),
-                src.stride,
-            );
-            to = from;
-        } else {
-            reading = src.lock.try_read()?;
-            from = heads(src.in_storage::<T>(&reading)?.as_ptr(), src.stride);
-            if let Some(dst) = &operand.dst {
-                writing = dst.lock.try_write()?;
-                to = heads(
-                    dst.in_storage_mut::<T>(&mut writing)?.as_mut_ptr(),
-                    dst.stride,
-                );
-                self.targets[index] = to.first;
-            } else {
+        let dst = self.writes[index].map(|(dst, _)| (dst, self.written_to[index].cast_const()));
+        let src =
+            self.reads[SOURCES + index].map(|src| (src, self.read_from[SOURCES + index].cast()));
+        let (Some((src, first)), Some(cos)) = (src.or(dst), &self.reads[COS]) else {
+            unreachable!("a call has its angles, and each job a source")
+        };
+        let from = heads(first, src.stride);
+        let mut values = Vec::<T>::new();
+        let to = match dst {
+            Some((dst, first)) => heads(first, dst.stride),
+            None => {
                 values = Vec::with_capacity(src.count * src.len);
-                to = heads(values.as_mut_ptr(), src.len);
+                heads(values.as_mut_ptr(), src.len)
             }
-        }
-        let mut weights = std::ptr::null();
-        if let Some(rows) = &operand.weights {
-            reading_weights = rows.lock.try_read()?;
-            weights = match rows.dtype == DType::F32 {
-                true => rows.in_storage::<f32>(&reading_weights)?.as_ptr().cast(),
-                false => rows.in_storage::<T>(&reading_weights)?.as_ptr().cast(),
-            };
-        }
-        self.lock_and_run(index + 1, new)?;
-
+        };
+        let cosines = self.read_from[COS].cast::<T::Float>();
         let tile = Tile::<T> {
             heads: src.count,
             tokens: 1,
@@ -239,8 +261,11 @@ impl<T: Value<Float: Value>> Call<'_, T> {
             },
             src: from,
             dst: to,
-            cos: self.cos.as_ptr(),
-            sin: self.sin.as_ptr(),
+            cos: cosines,
+            sin: match self.reads[SIN] {
+                Some(_) => self.read_from[SIN].cast(),
+                None => cosines.wrapping_add(cos.stride),
+            },
             row_stride: 0,
             scales: [self.turn.cos_scale, self.turn.sin_scale].map(Float::nearest),
             weights: std::ptr::null(),
@@ -248,12 +273,14 @@ impl<T: Value<Float: Value>> Call<'_, T> {
             eps: Float::nearest(0.0),
             prefetches: false,
         };
-        // SAFETY: the channels have been checked, and each pointer is to a slice that spans its rows
-        // and whose guard is held. The destination is the source itself, is new, or is in a storage
-        // that its write guard keeps every other slice out of.
+        // SAFETY: the channels have been checked, and each pointer begins a slice of its type that
+        // spans its heads. The destination is the source itself, is new, or is in a storage whose
+        // write guard keeps every other slice out.
         unsafe {
             match (job.norm, job.turns) {
-                (Some(norm), _) => run_normed(self.level, tile, norm, weights),
+                (Some(norm), _) => {
+                    run_normed(self.level, tile, norm, self.read_from[WEIGHTS + index])
+                }
                 // Unlike the tile's own loop, the system's is always in the cache.
                 (None, false) => {
                     (0..src.count).for_each(|i| to.at(0, i).copy_from(from.at(0, i), src.len))
@@ -261,16 +288,13 @@ impl<T: Value<Float: Value>> Call<'_, T> {
                 (None, true) => tile.run(self.level),
             }
         }
-        if job.dst.is_none() {
+        if dst.is_none() {
             // SAFETY: that is the capacity asked for, and the tile has written all of it.
             unsafe { values.set_len(src.count * src.len) };
             let shape = job.new_shape([1, 1, src.len], self.turn.layout);
-            new[index] = Some(into_tensor((
-                Storage::Cpu(T::to_cpu_storage_owned(values)),
-                shape,
-            )));
+            let storage = Storage::Cpu(T::to_cpu_storage_owned(values));
+            self.new[index] = Some(into_tensor((storage, shape)));
         }
-        Some(())
     }
 }
 
@@ -299,7 +323,8 @@ unsafe fn run_normed<T: Element>(level: Level, mut tile: Tile<T>, norm: &Norm, w
         to,
     };
     (tile.weights, tile.eps) = (to, Float::nearest(norm.eps));
-    // SAFETY: the caller's contract, and the weights are written before the tile reads them.
+    debug_assert!(tile.channels.head_dim <= MAX_NORMED);
+    // SAFETY: `widened` has room for a head, and is written before the tile reads it.
     unsafe {
         level.run(widen);
         tile.run(level);

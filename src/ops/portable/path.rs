@@ -44,10 +44,10 @@ impl KernelPath {
         let reason: Option<String> = match device {
             Device::Cpu => None,
             #[cfg(feature = "cuda")]
-            Device::Cuda(device) => super::cuda::rejection(device)?,
+            Device::Cuda(device) => crate::ops::cuda::rejection(device)?,
             #[cfg(feature = "metal")]
-            Device::Metal(device) => super::metal::rejection(device)?,
-            device => super::missing_back_end(device).map(|()| None)?,
+            Device::Metal(device) => crate::ops::metal::rejection(device)?,
+            device => return Err(crate::ops::missing_back_end(device)),
         };
         Ok(reason.map_or(Self::Fused, |reason| Self::Portable { reason }))
     }

@@ -4,25 +4,23 @@ use std::ops::Range;
 
 use candle_core::{CpuStorage, DType, Storage, Tensor, WithDType};
 use half::{bf16, f16};
-use parking_lot::RwLock;
 
 use crate::HeadLayout;
 use crate::ops::Table;
 use crate::ops::cpu::tile::MAX_HEADS;
 use crate::ops::cpu::vector::Element;
-use crate::ops::lock::lock_of;
 
 /// An element that can be found in a storage.
 pub(super) trait Value: Element + WithDType {
-    fn all(storage: &Storage) -> Option<&[Self]>;
+    fn all(storage: &CpuStorage) -> Option<&[Self]>;
     fn all_mut(storage: &mut Storage) -> Option<&mut [Self]>;
 }
 
 macro_rules! values {
     ($($type:ty: $variant:ident),*) => {$(
         impl Value for $type {
-            fn all(storage: &Storage) -> Option<&[Self]> {
-                let Storage::Cpu(CpuStorage::$variant(all)) = storage else { return None };
+            fn all(storage: &CpuStorage) -> Option<&[Self]> {
+                let CpuStorage::$variant(all) = storage else { return None };
                 Some(all)
             }
 
@@ -36,18 +34,17 @@ macro_rules! values {
 
 values!(f32: F32, bf16: BF16, f16: F16, f64: F64);
 
-/// `count` rows of `len` adjacent elements, which begin `stride` apart and do not overlap.
+/// `count` slices of `len` adjacent elements, which begin `stride` apart and do not overlap.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
-    pub lock: &'a RwLock<Storage>,
-    pub dtype: DType,
+pub(super) struct Slices<'a> {
+    pub tensor: &'a Tensor,
     offset: usize,
     pub count: usize,
     pub len: usize,
     pub stride: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> Slices<'a> {
     /// They begin `skipped` elements into `tensor`, which must be untracked and on the CPU.
     #[inline]
     pub fn new(
@@ -61,8 +58,7 @@ impl<'a> Rows<'a> {
             return None;
         }
         Some(Self {
-            lock: lock_of(tensor),
-            dtype: tensor.dtype(),
+            tensor,
             offset: tensor.layout().start_offset().checked_add(skipped)?,
             count,
             len,
@@ -101,35 +97,29 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// The cosines and the sines in `row` of a table.
+    /// The cosines and the sines in `row` of a table. A joined table gives both as its two slices.
     #[inline(always)]
-    pub fn of_angles(table: Table<'a>, row: usize, pairs: usize) -> Option<(Self, Self)> {
+    pub fn of_angles(table: Table<'a>, row: usize, pairs: usize) -> Option<(Self, Option<Self>)> {
         let [cos, sin] = table.tensors();
-        let (rows, len, plane, stride) = match (table, cos.dims(), cos.stride()) {
+        let ([rows, len, stride], [count, plane]) = match (table, cos.dims(), cos.stride()) {
             (Table::Joined(_), &[2, 1, rows, len], &[plane, _, stride, 1]) => {
-                (rows, len, plane, stride)
+                ([rows, len, stride], [2, plane])
             }
             (Table::Apart { .. }, &[1, rows, len] | &[rows, len], &[.., stride, 1])
-                if (sin.dims(), sin.stride()) == (cos.dims(), cos.stride()) =>
+                if (sin.dims(), sin.stride(), sin.dtype())
+                    == (cos.dims(), cos.stride(), cos.dtype()) =>
             {
-                (rows, len, 0, stride)
+                ([rows, len, stride], [1, 0])
             }
             _ => return None,
         };
         if row >= rows || len != pairs {
             return None;
         }
-        let row = |tensor| Self::new(tensor, row.checked_mul(stride)?, [1, pairs, 0]);
-        let cos = row(cos)?;
+        let row = |tensor| Self::new(tensor, row.checked_mul(stride)?, [count, pairs, plane]);
         match table {
-            Table::Joined(_) => Some((
-                cos,
-                Self {
-                    offset: cos.offset.checked_add(plane)?,
-                    ..cos
-                },
-            )),
-            Table::Apart { .. } => Some((cos, row(sin)?)),
+            Table::Joined(_) => Some((row(cos)?, None)),
+            Table::Apart { .. } => Some((row(cos)?, Some(row(sin)?))),
         }
     }
 
@@ -139,17 +129,20 @@ impl<'a> Rows<'a> {
         Some(self.offset..self.offset.checked_add(last)?.checked_add(self.len)?)
     }
 
+    /// The first element, if `storage` holds all of them in the tensor's dtype, which is `T` or f32.
     #[inline(always)]
-    pub fn in_storage<'s, T: Value>(&self, storage: &'s Storage) -> Option<&'s [T]> {
-        T::all(storage)
-            .filter(|_| self.dtype == T::DTYPE)?
-            .get(self.range()?)
+    pub fn first_in<T: Value>(&self, storage: &CpuStorage) -> Option<*const u8> {
+        let range = self.range()?;
+        match self.tensor.dtype() {
+            DType::F32 => Some(f32::all(storage)?.get(range)?.as_ptr().cast()),
+            dtype if dtype == T::DTYPE => Some(T::all(storage)?.get(range)?.as_ptr().cast()),
+            _ => None,
+        }
     }
 
+    /// The same for writing, where the tensor's dtype is `T`.
     #[inline(always)]
-    pub fn in_storage_mut<'s, T: Value>(&self, storage: &'s mut Storage) -> Option<&'s mut [T]> {
-        T::all_mut(storage)
-            .filter(|_| self.dtype == T::DTYPE)?
-            .get_mut(self.range()?)
+    pub fn first_in_mut<T: Value>(&self, storage: &mut Storage) -> Option<*mut T> {
+        Some(T::all_mut(storage)?.get_mut(self.range()?)?.as_mut_ptr())
     }
 }

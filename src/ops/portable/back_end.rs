@@ -1,34 +1,16 @@
-//! The back end of a GPU that cannot build our kernels: Candle's own copies move the data to and
-//! from [`portable`](super::portable).
+//! Runs a plan on copies of its tensors, and copies the results into their destinations.
 
-use std::cmp::Reverse;
+use candle_core::{DType, Device, Result, Tensor, bail};
 
-use candle_core::backend::{BackendDevice, BackendStorage};
-use candle_core::{DType, Device, Layout, Result, Storage, Tensor, bail};
-
-use super::output::into_tensor;
-use super::plan::{OperandPlan, Pages, Plan, buffer};
-use super::storage::{Buffers, Held};
-use super::table::{self, Angles, IdKind, TablePlan};
-use super::{portable, table_dtype};
-
-/// The size and the stride of each dimension.
-type Dims<'a> = &'a [(usize, usize)];
-
-/// Evaluates `$body` on what is inside two storages of one device.
-macro_rules! on_one_device {
-    ($from:expr, $to:expr, |$a:ident, $b:ident| $body:expr) => {
-        match ($from, $to) {
-            (Storage::Cpu($a), Storage::Cpu($b)) => $body,
-            (Storage::Cuda($a), Storage::Cuda($b)) => $body,
-            (Storage::Metal($a), Storage::Metal($b)) => $body,
-            _ => bail!("rope: a copy must stay on one device"),
-        }
-    };
-}
+use super::arithmetic;
+use super::copies::{device, gather, read_back, write};
+use crate::ops::plan::{OperandPlan, Pages, Plan, buffer};
+use crate::ops::storage::{Buffers, Contents, Held};
+use crate::ops::table::{self, Angles, IdKind, TablePlan};
+use crate::ops::table_dtype;
 
 /// Makes every result before it writes any, so that a refusal changes no tensor.
-pub(super) fn rotate(plan: &Plan, buffers: &mut Buffers) -> Result<()> {
+pub(in crate::ops) fn rotate(plan: &Plan, buffers: &mut Buffers) -> Result<()> {
     let mut results = Vec::new();
     for (i, operand) in plan.operands.iter().enumerate() {
         if operand.heads > 0 {
@@ -50,7 +32,11 @@ pub(super) fn rotate(plan: &Plan, buffers: &mut Buffers) -> Result<()> {
 }
 
 /// Computes the table on the host, in f64, since Candle's own sine is not exact at large angles.
-pub(super) fn table(plan: &TablePlan, angles: &Angles, buffers: &mut Buffers) -> Result<()> {
+pub(in crate::ops) fn table(
+    plan: &TablePlan,
+    angles: &Angles,
+    buffers: &mut Buffers,
+) -> Result<()> {
     let dims = [
         (plan.batch, plan.batch_stride),
         (plan.tokens, plan.token_stride),
@@ -75,7 +61,7 @@ pub(super) fn table(plan: &TablePlan, angles: &Angles, buffers: &mut Buffers) ->
 }
 
 /// Candle has no cast to fp8 on a GPU, and its casts from f64 to 16 bits round twice.
-pub(super) fn converts(from: DType, to: DType) -> bool {
+pub(in crate::ops) fn converts(from: DType, to: DType) -> bool {
     !matches!(
         (from, to),
         (_, DType::F8E4M3) | (DType::F64, DType::BF16 | DType::F16)
@@ -110,7 +96,7 @@ fn result(plan: &Plan, buffers: &Buffers, i: usize, slots: Option<&[Vec<i64>]>) 
         let weight = gather(buffers.get(buffer::WEIGHT[i])?, norm.weight_offset, &dims)?;
         let by_token = x.transpose(1, 2)?;
         let spans = by_token.reshape(((), dims[0].0))?;
-        let normed = portable::norm(&spans, &weight.to_dtype(wide)?, norm.eps, norm.adds_one)?;
+        let normed = arithmetic::norm(&spans, &weight.to_dtype(wide)?, norm.eps, norm.adds_one)?;
         x = normed.reshape(by_token.shape())?.transpose(1, 2)?;
     }
     if channels.pairs > 0 {
@@ -122,7 +108,7 @@ fn result(plan: &Plan, buffers: &Buffers, i: usize, slots: Option<&[Vec<i64>]>) 
         let rows = |buffer, offset| gather(buffers.get(buffer)?, offset, &dims)?.to_dtype(wide);
         let cos = (rows(buffer::TABLE, plan.cos_offset)? * plan.scales[0])?;
         let sin = (rows(buffer::SIN, plan.sin_offset)? * plan.scales[1])?;
-        x = portable::turn(&x, &cos, &sin, channels)?;
+        x = arithmetic::turn(&x, &cos, &sin, channels)?;
     }
     let x = x.to_dtype(dtype)?;
     let (start, end) = (channels.start, channels.start + 2 * channels.pairs);
@@ -155,7 +141,7 @@ fn slots(plan: &Plan, pages: &Pages, buffers: &Buffers, i: usize) -> Result<Vec<
         .iter()
         .flatten()
         .filter_map(|&slot| u64::try_from(slot).ok());
-    super::slots::check(used, pages.blocks, pages.block_size)?;
+    crate::ops::slots::check(used, pages.blocks, pages.block_size)?;
     Ok(slots)
 }
 
@@ -170,7 +156,7 @@ fn read_pages(
     operand: &OperandPlan,
     pages: &Pages,
     slots: &[Vec<i64>],
-    cache: &Storage,
+    cache: Contents,
 ) -> Result<Tensor> {
     let (at, heads, head_dim) = (operand.dst, operand.heads, operand.channels.head_dim);
     let dims = [
@@ -178,7 +164,7 @@ fn read_pages(
         (head_dim / pages.run, pages.run_stride),
         (pages.run, at.channel),
     ];
-    let skipped = Tensor::zeros(&dims.map(|dim| dim.0), cache.dtype(), &cache.device())?;
+    let skipped = Tensor::zeros(&dims.map(|dim| dim.0), cache.dtype(), &device(cache))?;
     let keys = slots
         .iter()
         .flatten()
@@ -207,94 +193,6 @@ fn fill_pages(
                 write(&runs, dst, offset, &strides)?;
             }
         }
-    }
-    Ok(())
-}
-
-/// A contiguous copy of a view.
-fn gather(storage: &Storage, offset: usize, dims: Dims) -> Result<Tensor> {
-    check_reach(dims)?;
-    let (sizes, strides): (Vec<_>, Vec<_>) = dims.iter().copied().unzip();
-    let layout = Layout::new(sizes.into(), strides, offset);
-    Ok(into_tensor((
-        copy(storage, &layout)?,
-        layout.shape().clone(),
-    )))
-}
-
-/// The same, on the host. This waits for the device.
-fn read_back(storage: &Storage, offset: usize, dims: Dims) -> Result<Tensor> {
-    let on_host = match storage {
-        Storage::Cpu(storage) => storage.to_cpu_storage(),
-        Storage::Cuda(storage) => storage.to_cpu_storage(),
-        Storage::Metal(storage) => storage.to_cpu_storage(),
-    };
-    gather(&Storage::Cpu(on_host?), offset, dims)
-}
-
-fn copy(storage: &Storage, layout: &Layout) -> Result<Storage> {
-    let (shape, dtype) = (layout.shape(), storage.dtype());
-    let mut copy = match storage {
-        Storage::Cpu(like) => Storage::Cpu(like.device().zeros_impl(shape, dtype)?),
-        Storage::Cuda(like) => Storage::Cuda(like.device().zeros_impl(shape, dtype)?),
-        Storage::Metal(like) => Storage::Metal(like.device().zeros_impl(shape, dtype)?),
-    };
-    on_one_device!(storage, &mut copy, |from, to| from
-        .copy_strided_src(to, 0, layout))?;
-    Ok(copy)
-}
-
-/// Writes `values` into a view of an existing storage, or makes them the whole of a new one.
-fn write(values: &Tensor, dst: &mut Held, offset: usize, strides: &[usize]) -> Result<()> {
-    let mut order = Vec::from_iter(0..strides.len());
-    order.sort_by_key(|&dim| Reverse(strides[dim]));
-    let strides = Vec::from_iter(order.iter().map(|&dim| strides[dim]));
-    let values = values.permute(order)?;
-    match dst {
-        Held::New(dst) => {
-            let (src, layout) = values.storage_and_layout();
-            copy(&src, layout).map(|copy| **dst = copy)
-        }
-        Held::Write(dst) => scatter(&values.contiguous()?, dst, offset, &strides),
-        Held::Read(_) => bail!("rope: a destination is not held for writing"),
-    }
-}
-
-/// Candle's one write into a view copies evenly spaced rows of adjacent elements. This finds the
-/// longest rows and the most of them in a view whose strides descend, and repeats that copy.
-fn scatter(values: &Tensor, dst: &mut Storage, offset: usize, strides: &[usize]) -> Result<()> {
-    let mut dims: Vec<(usize, usize)> = Vec::new();
-    for (&size, &stride) in std::iter::zip(values.dims(), strides) {
-        match dims.last_mut() {
-            _ if size == 1 => {}
-            Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
-            _ => dims.push((size, stride)),
-        }
-    }
-    let (width, _) = dims.pop_if(|dim| dim.1 == 1).unwrap_or((1, 1));
-    let (rows, row_stride) = dims.pop().unwrap_or((1, width));
-    check_reach(&[(rows, row_stride), (width, 1)])?;
-    let mut starts = vec![offset];
-    for (size, stride) in dims {
-        let along = |start: usize| (0..size).map(move |i| start + i * stride);
-        starts = starts.into_iter().flat_map(along).collect();
-    }
-
-    let (src, layout) = values.storage_and_layout();
-    for (i, start) in starts.into_iter().enumerate() {
-        let first = layout.start_offset() + i * rows * width;
-        on_one_device!(&*src, &mut *dst, |from, to| from
-            .copy2d(to, rows, width, width, row_stride, first, start))?;
-    }
-    Ok(())
-}
-
-/// Candle's GPU kernels count in 32 bits, and wrap around in silence.
-fn check_reach(dims: Dims) -> Result<()> {
-    let count: usize = dims.iter().map(|dim| dim.0).product();
-    let last: usize = dims.iter().map(|(size, stride)| (size - 1) * stride).sum();
-    if u32::try_from(count.max(last)).is_err() {
-        bail!("Candle's copies reach 2^32 elements, got the sizes and strides {dims:?}")
     }
     Ok(())
 }

@@ -1,14 +1,14 @@
-//! The op in ordinary tensor ops, which run on any device and record a gradient for every argument.
+//! The op in ordinary tensor ops, which run on any device.
 //!
 //! Heads are `[batch, heads, tokens, head_dim]`, with any strides. Every tensor of a call has the
 //! dtype of the arithmetic, so that the caller rounds once, at the end.
 
 use candle_core::{D, Result, Tensor};
 
-use super::Channels;
+use crate::ops::Channels;
 
-/// Turns the pairs of each head. `cos` and `sin` are `[batch or 1, tokens or 1, pairs]`.
-pub(crate) fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, channels: Channels) -> Result<Tensor> {
+/// Rotates the pairs of each head. `cos` and `sin` are `[batch or 1, tokens or 1, pairs]`.
+pub(super) fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, channels: Channels) -> Result<Tensor> {
     let (batch, heads, tokens, head_dim) = x.dims4()?;
     let Channels {
         start,
@@ -38,8 +38,8 @@ pub(crate) fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, channels: Channels) -
     Tensor::cat(&parts, 3)
 }
 
-/// Divides each head by its root mean square, and multiplies it by `weight` or by `1 + weight`.
-pub(crate) fn norm(x: &Tensor, weight: &Tensor, eps: f64, adds_one: bool) -> Result<Tensor> {
+/// Divides each row of the last dimension by its root mean square, and multiplies it by `weight` or by `1 + weight`.
+pub(super) fn norm(x: &Tensor, weight: &Tensor, eps: f64, adds_one: bool) -> Result<Tensor> {
     let rms = (x.sqr()?.mean_keepdim(D::Minus1)? + eps)?.sqrt()?;
     let unit = x.broadcast_div(&rms)?;
     match adds_one {
