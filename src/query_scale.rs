@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::HeadLayout;
+
 /// The scale on q: a number for each layer and token, by which attention scores are multiplied.
 ///
 /// It is 1 in most models. It holds DeepSeek's softmax factor, Ministral's `llama_4_scaling_beta`,
@@ -23,6 +25,9 @@ pub struct QueryScale {
     layers: Arc<[LayerScale]>,
     /// That of any further layer, such as a draft layer.
     rest: LayerScale,
+    pub(crate) layout: HeadLayout,
+    /// In latent attention, the size of the rotated slice, which is only a part of the q to scale.
+    pub(crate) rotary_slice: Option<usize>,
 }
 
 /// The scale in one layer.
@@ -46,12 +51,20 @@ pub(crate) enum Growth {
 }
 
 impl QueryScale {
-    pub(crate) fn new(mut layers: Vec<LayerScale>, rest: LayerScale) -> Self {
+    pub(crate) fn new(
+        mut layers: Vec<LayerScale>,
+        rest: LayerScale,
+        rotary_slice: Option<usize>,
+    ) -> Self {
         if layers.iter().all(|layer| *layer == rest) {
             layers.clear();
         }
-        let layers = layers.into();
-        Self { layers, rest }
+        Self {
+            layers: layers.into(),
+            rest,
+            layout: HeadLayout::default(),
+            rotary_slice,
+        }
     }
 
     /// The scale, if it is the same in every layer and at every position. Multiply the softmax

@@ -195,7 +195,18 @@ impl RopeConfig {
                 layers[layer] = in_layer(factor(class), true);
             }
         }
-        Ok(QueryScale::new(layers, in_layer(usual, true)))
+        let slice = |class: &ResolvedClass| {
+            class
+                .rotation
+                .is_latent
+                .then_some(class.rotation.spec.head_dim)
+        };
+        let mut slices = self.classes().map(slice);
+        let shared = slices
+            .next()
+            .flatten()
+            .filter(|&first| slices.all(|other| other == Some(first)));
+        Ok(QueryScale::new(layers, in_layer(usual, true), shared))
     }
 
     /// Fails if attention would lack the scale on q, or have one from before an override.
@@ -218,7 +229,8 @@ impl RopeConfig {
         bail!(
             ChoiceNeeded: "this model also scales q {what}, which the rotation does not do: add \
              `let (config, scale) = config.take_query_scale()?;` before this call, and \
-             `let q = scale.apply(&q, layer, positions)?;` on the whole of q in each attention layer"
+             `let q = scale.apply(&q, layer, offset..offset + tokens)?;` on the whole of q in each \
+             attention layer; or multiply the softmax scale by `scale.constant()`, if it has one"
         )
     }
 }

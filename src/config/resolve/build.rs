@@ -22,6 +22,8 @@ pub struct ResolvedRotation {
     pub rope_type: &'static str,
     pub theta: f64,
     pub softmax_scale_factor: f64,
+    /// Whether q has channels besides those that the rotation is given.
+    pub is_latent: bool,
     pub settings: Vec<Setting>,
 }
 
@@ -86,6 +88,7 @@ pub fn build(mut choices: Choices) -> Result<ResolvedRotation> {
         scalings: scaled.scalings,
         attention_factor: scaled.attention_factor,
     };
+    let is_latent = choices.rules.width == Width::Whole;
     let settings = choices.into_settings();
     spec.check_range()
         .map_err(|error| out_of_range(&settings, error))?;
@@ -94,6 +97,7 @@ pub fn build(mut choices: Choices) -> Result<ResolvedRotation> {
         rope_type: rope_type.name(),
         theta: theta.positive()?,
         softmax_scale_factor: scaled.softmax_scale_factor,
+        is_latent,
         settings,
     })
 }
