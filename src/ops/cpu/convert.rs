@@ -10,7 +10,7 @@ use half::{bf16, f16};
 
 use super::level::Level;
 use super::rounding::to_f8e4m3;
-use super::scatter::{Spacing, transfer};
+use super::scatter::{Spacing, copy_heads};
 use super::tile::{Extent, Heads, Tile};
 use super::vector::{Element, Float, Kernel, Vector, widen};
 use crate::ops::plan::{Format, Stored};
@@ -150,7 +150,11 @@ impl<F: Float> Round<'_, F> {
                 }
             }
             if let Some((spacing, _)) = scatter {
-                transfer(extent, (to, 1), (dst, spacing));
+                copy_heads(
+                    extent,
+                    (to, Spacing::adjacent(extent.head_dim)),
+                    (dst, spacing),
+                );
             }
         }
     }

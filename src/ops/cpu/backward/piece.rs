@@ -1,0 +1,210 @@
+//! Cuts the backward pass into pieces, and goes through a piece in bands of a few tokens.
+//!
+//! A norm needs two means before it can write anything. So the heads of a band that share a norm
+//! are read twice, the second time from the cache.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use super::head::{Head, Means, PartialSums, Pass};
+use crate::ops::cpu::level::Level;
+use crate::ops::cpu::vector::{Element, Kernel, Vector};
+use crate::ops::plan::{Plan, Strides};
+
+const BAND_TOKENS: usize = 8;
+/// With fewer, clearing and adding a piece's partial sums would take a noticeable time.
+const MIN_PIECE_TOKENS: usize = 16;
+/// Enough for every thread to take several.
+const MAX_PIECES: usize = 256;
+
+/// Ranges of the tokens of the whole batch, taken row by row.
+///
+/// Where the rows of a batch share learned angles, the ranges are of one row's tokens, and each
+/// piece repeats its range in every row.
+#[derive(Clone, Copy)]
+pub(super) struct Pieces {
+    pub count: usize,
+    len: usize,
+    total: usize,
+    repeats: usize,
+}
+
+impl Pieces {
+    /// `plan` is not empty.
+    pub fn new(plan: &Plan, learns_angles: bool) -> Self {
+        let repeats = match learns_angles && plan.table_batch_stride == 0 {
+            true => plan.batch,
+            false => 1,
+        };
+        let total = plan.batch / repeats * plan.tokens;
+        let len = match learns_angles && plan.table_token_stride == 0 {
+            true => total,
+            false => (MIN_PIECE_TOKENS.div_ceil(repeats)).max(total.div_ceil(MAX_PIECES)),
+        };
+        Self {
+            count: total.div_ceil(len),
+            len,
+            total,
+            repeats,
+        }
+    }
+}
+
+/// What all pieces have in common.
+///
+/// To run it, `x` and `g` must be the storage of the plan's two operands, which have the same sizes.
+/// Nothing else may touch the buffers that it writes.
+pub(super) struct Work<'a, T: Element> {
+    pub plan: &'a Plan,
+    pub pieces: Pieces,
+    pub x: *const T,
+    pub g: *const T,
+    /// The first token's row of the plan's cosines, and of its sines.
+    pub angles: [*const T::Float; 2],
+    /// Null, or valid for an operand at `of_x_strides`, under which no two elements overlap.
+    pub of_x: *mut T,
+    pub of_x_strides: Strides,
+    /// Laid out as `angles` are. With these, `pieces` must have been cut for learned angles.
+    pub of_angles: Option<[*mut T::Float; 2]>,
+    pub norm: Option<NormWork<'a, T::Float>>,
+}
+
+pub(super) struct NormWork<'a, F> {
+    /// For one head, or for all heads if the norm is across them.
+    pub weights: &'a [F],
+    pub eps: F,
+    /// For each piece, a row as long as `weights`.
+    pub partial_sums: *mut F,
+}
+
+// SAFETY: only `run` follows the pointers, and its caller gives each piece to one thread.
+unsafe impl<T: Element> Sync for Work<'_, T> {}
+
+impl<T: Element> Work<'_, T> {
+    /// # Safety
+    ///
+    /// The type's contract must hold, and no other call may have any of these pieces.
+    pub unsafe fn run(&self, level: Level, pieces: Range<usize>) {
+        debug_assert!(pieces.end <= self.pieces.count);
+        let Pieces {
+            len,
+            total,
+            repeats,
+            ..
+        } = self.pieces;
+        let tokens = self.plan.tokens;
+        for piece in pieces {
+            for repeat in 0..repeats {
+                let (mut next, end) = (piece * len, total.min((piece + 1) * len));
+                while next < end {
+                    let first = next % tokens;
+                    let band = Band {
+                        work: self,
+                        piece,
+                        batch: repeat + next / tokens,
+                        first,
+                        len: BAND_TOKENS.min(tokens - first).min(end - next),
+                    };
+                    next += band.len;
+                    // SAFETY: the band lies in one row of the batch and in this call's piece.
+                    unsafe {
+                        match self.plan.operands[0].channels.block_pairs {
+                            1 => level.run(Paired::<T, true>(band)),
+                            _ => level.run(Paired::<T, false>(band)),
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Every head of at most [`BAND_TOKENS`] tokens.
+struct Band<'a, T: Element> {
+    work: &'a Work<'a, T>,
+    piece: usize,
+    batch: usize,
+    first: usize,
+    len: usize,
+}
+
+impl<T: Element> Band<'_, T> {
+    /// `token` counts from the band's first, and `in_norm` from the first head of a norm.
+    #[inline(always)]
+    fn head(&self, token: usize, head: usize, in_norm: usize) -> Head<T> {
+        let Self { work, batch, .. } = *self;
+        let (plan, token) = (work.plan, self.first + token);
+        let [x, g] = [&plan.operands[0], &plan.operands[1]];
+        let at = |s: &Strides| s.offset + batch * s.batch + head * s.head + token * s.token;
+        let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
+        let (weights, of_weights) = match &work.norm {
+            Some(norm) => {
+                let first = in_norm * x.channels.head_dim;
+                let in_sums = self.piece * norm.weights.len() + first;
+                let weights = norm.weights.as_ptr().wrapping_add(first);
+                (weights, norm.partial_sums.wrapping_add(in_sums))
+            }
+            None => (std::ptr::null(), null_mut()),
+        };
+        Head {
+            channels: x.channels,
+            x: work.x.wrapping_add(at(&x.src)),
+            g: work.g.wrapping_add(at(&g.src)),
+            steps: [x.src.channel, g.src.channel],
+            of_x: match work.of_x.is_null() {
+                true => null_mut(),
+                false => work.of_x.wrapping_add(at(&work.of_x_strides)),
+            },
+            to_next_head: [x.src.head, g.src.head, work.of_x_strides.head],
+            angles: work.angles.map(|first| first.wrapping_add(row)),
+            scales: plan.scales.map(super::Float::nearest),
+            of_angles: (work.of_angles).map(|both| both.map(|first| first.wrapping_add(row))),
+            weights,
+            of_weights,
+        }
+    }
+}
+
+/// A band with its pairing known to the compiler. To run it, the contract of [`Work::run`] must
+/// hold for the band's piece.
+struct Paired<'a, T: Element, const INTERLEAVED: bool>(Band<'a, T>);
+
+impl<T: Element, const INTERLEAVED: bool> Kernel for Paired<'_, T, INTERLEAVED> {
+    #[inline(always)]
+    unsafe fn run<V: Vector<Float = f32>>(self) {
+        let Self(band) = self;
+        let operand = &band.work.plan.operands[0];
+        let Some(norm) = &band.work.norm else {
+            for head in 0..operand.heads {
+                for token in 0..band.len {
+                    let head = band.head(token, head, 0);
+                    // SAFETY: the head is one of the band's, whose gradients are this thread's.
+                    unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithoutNorm) }
+                }
+            }
+            return;
+        };
+        let normed_together = norm.weights.len() / operand.channels.head_dim;
+        for first in (0..operand.heads).step_by(normed_together) {
+            let mut sums = [PartialSums::new(); BAND_TOKENS];
+            for in_norm in 0..normed_together {
+                for (token, sums) in sums[..band.len].iter_mut().enumerate() {
+                    let head = band.head(token, first + in_norm, in_norm);
+                    // SAFETY: the head is one of the band's, and has weights.
+                    unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::Sum(sums)) }
+                }
+            }
+            // SAFETY: the CPU supports `V`, and so its vector of f64.
+            let means: [Means<_>; BAND_TOKENS] =
+                unsafe { Means::of::<T::Lanes<V>, _>(&sums, norm.weights.len(), norm.eps) };
+            for in_norm in 0..normed_together {
+                for (token, &means) in means[..band.len].iter().enumerate() {
+                    let head = band.head(token, first + in_norm, in_norm);
+                    // SAFETY: the head is one of the band's, whose gradients are this thread's, and
+                    // has weights.
+                    unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithNorm(means)) }
+                }
+            }
+        }
+    }
+}
