@@ -80,10 +80,11 @@ impl Level {
 
     /// # Safety
     ///
-    /// The kernel's own contract must hold.
+    /// The kernel's pointers must be valid as its type states.
     #[inline(always)]
     pub(super) unsafe fn run(self, kernel: impl Kernel) {
-        // SAFETY: only `available` makes a `Level`, after finding the features that it needs.
+        // SAFETY: only `available` makes a `Level`, after finding the features that it needs, and
+        // the kernel's pointers are valid.
         unsafe {
             match self.0 {
                 #[cfg(any(test, not(target_feature = "simd128")))]
@@ -105,9 +106,9 @@ impl Level {
 ///
 /// # Safety
 ///
-/// That of [`Kernel::run`].
+/// The CPU must support `V`, and the kernel's pointers be valid as its type states.
 #[inline(never)]
 unsafe fn run_apart<V: Vector<Float = f32>>(kernel: impl Kernel) {
-    // SAFETY: the caller's contract.
+    // SAFETY: the CPU supports `V`, and the kernel's pointers are valid.
     unsafe { kernel.run::<V>() }
 }

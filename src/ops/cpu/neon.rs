@@ -10,15 +10,18 @@ use crate::ops::plan::Format;
 pub(super) struct Neon(float32x4_t);
 
 impl Neon {
+    /// # Safety
+    ///
+    /// The CPU must have NEON.
     #[inline(always)]
     unsafe fn from_bf16(bits: uint16x4_t) -> Self {
-        // SAFETY: the contract of `Vector`.
+        // SAFETY: the CPU has NEON.
         Self(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(bits)) })
     }
 
     #[inline(always)]
-    unsafe fn to_bf16(self) -> uint16x4_t {
-        // SAFETY: the contract of `Vector`.
+    fn to_bf16(self) -> uint16x4_t {
+        // SAFETY: a vector exists, so the CPU has NEON.
         unsafe {
             let bits = vreinterpretq_u32_f32(self.0);
             let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
@@ -45,13 +48,13 @@ impl Vector for Neon {
 
     #[inline(always)]
     unsafe fn sum(self) -> f32 {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has NEON.
         unsafe { vpadds_f32(vadd_f32(vget_low_f32(self.0), vget_high_f32(self.0))) }
     }
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
-        // SAFETY: the trait's contract; each arm reads 4 elements.
+        // SAFETY: the CPU has NEON, and `from` holds the 4 elements that each arm reads.
         unsafe {
             match T::FORMAT {
                 Format::F32 => Self(vld1q_f32(from.cast())),
@@ -67,7 +70,7 @@ impl Vector for Neon {
 
     #[inline(always)]
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
-        // SAFETY: the trait's contract; each arm writes 4 elements.
+        // SAFETY: the CPU has NEON, and `to` has room for the 4 elements that are written.
         unsafe {
             match T::FORMAT {
                 Format::F32 => vst1q_f32(to.cast(), self.0),
@@ -83,7 +86,7 @@ impl Vector for Neon {
 
     #[inline(always)]
     unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
-        // SAFETY: the trait's contract; this reads 8 bf16.
+        // SAFETY: the CPU has NEON, and `from` holds 8 bf16.
         unsafe {
             let uint16x4x2_t(a, b) = vld2_u16(from.cast());
             [Self::from_bf16(a), Self::from_bf16(b)]
@@ -92,25 +95,25 @@ impl Vector for Neon {
 
     #[inline(always)]
     unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
-        // SAFETY: the trait's contract; this writes 8 bf16.
+        // SAFETY: the CPU has NEON, and `to` has room for 8 bf16.
         unsafe { vst2_u16(to.cast(), uint16x4x2_t(a.to_bf16(), b.to_bf16())) }
     }
 
     #[inline(always)]
     unsafe fn zip([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has NEON.
         unsafe { [Self(vzip1q_f32(a, b)), Self(vzip2q_f32(a, b))] }
     }
 
     #[inline(always)]
     unsafe fn unzip([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has NEON.
         unsafe { [Self(vuzp1q_f32(low, high)), Self(vuzp2q_f32(low, high))] }
     }
 
     #[inline(always)]
     unsafe fn swap_neighbours([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has NEON.
         unsafe { [Self(vrev64q_f32(low)), Self(vrev64q_f32(high))] }
     }
 }

@@ -1,4 +1,4 @@
-//! The few vector operations that a rotation needs, and their definition on single floats.
+//! The few vector operations that the kernels need, and their definition on single floats.
 
 use std::ops::{Add, Div, Mul, Neg};
 
@@ -107,8 +107,9 @@ float!(f64, to_odd_f32);
 ///
 /// # Safety
 ///
-/// For every method, the CPU must support the type. A pointer needs only its element's alignment,
-/// and must be valid for `LANES` elements, or twice as many in the packed methods.
+/// The CPU must support the type wherever a vector is made, by `splat` or by a load. So a method
+/// that takes a vector can rely on that support. A pointer needs only its element's alignment, and
+/// must be valid for `LANES` elements, or twice as many in the packed methods.
 pub(super) trait Vector: Copy {
     type Float: Float;
     /// Takes over when fewer than `LANES` pairs are left.
@@ -133,14 +134,14 @@ pub(super) trait Vector: Copy {
     /// Reads `a0 b0 a1 b1 ..` as `[a, b]`. `T` must be bf16.
     #[inline(always)]
     unsafe fn load_packed<T: Element<Float = Self::Float>>(from: *const T) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: the CPU supports `Self`, and `from` holds two vectors.
         unsafe { Self::unzip([Self::load(from), Self::load(from.add(Self::LANES))]) }
     }
 
     /// Writes `a0 b0 a1 b1 ..`. `T` must be bf16.
     #[inline(always)]
     unsafe fn store_packed<T: Element<Float = Self::Float>>(ab: [Self; 2], to: *mut T) {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU supports it, and `to` has room for two.
         unsafe {
             let [low, high] = Self::zip(ab);
             low.store(to);
@@ -160,7 +161,7 @@ pub(super) trait Vector: Copy {
 ///
 /// # Safety
 ///
-/// The CPU must support `V`, and both pointers be valid for those elements.
+/// The CPU must support `V`, `from` hold those elements, and `to` have room for `len` adjacent ones.
 #[inline(always)]
 pub(super) unsafe fn widen<T: Element, V: Vector<Float = T::Float>>(
     from: *const T,
@@ -169,7 +170,8 @@ pub(super) unsafe fn widen<T: Element, V: Vector<Float = T::Float>>(
     len: usize,
 ) {
     let vectors = if step == 1 { len / V::LANES } else { 0 };
-    // SAFETY: the caller's contract.
+    // SAFETY: the CPU supports `V`. Vectors are read only where the elements are adjacent, and
+    // every index is below `len`.
     unsafe {
         for i in 0..vectors {
             V::load(from.add(i * V::LANES)).store(to.add(i * V::LANES));
@@ -186,7 +188,7 @@ pub(super) trait Kernel {
     ///
     /// # Safety
     ///
-    /// The CPU must support `V`, and the implementor's own contract must hold.
+    /// The CPU must support `V`, and the kernel's pointers be valid as its type states.
     unsafe fn run<V: Vector<Float = f32>>(self);
 }
 
@@ -232,13 +234,13 @@ impl<F: Float> Vector for Scalar<F> {
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = F>>(from: *const T) -> Self {
-        // SAFETY: the trait's contract.
+        // SAFETY: `from` is aligned and holds one element.
         Self(unsafe { from.read() }.widen())
     }
 
     #[inline(always)]
     unsafe fn store<T: Element<Float = F>>(self, to: *mut T) {
-        // SAFETY: the trait's contract.
+        // SAFETY: `to` is aligned and has room for one element.
         unsafe { to.write(T::narrow(self.0)) }
     }
 
@@ -268,31 +270,31 @@ macro_rules! arithmetic {
     ($splat:expr, $add:expr, $mul:expr, $mul_add:expr, $mul_sub:expr) => {
         #[inline(always)]
         unsafe fn splat(value: Self::Float) -> Self {
-            // SAFETY: the trait's contract.
+            // SAFETY: the CPU supports `Self`.
             Self(unsafe { $splat(value) })
         }
 
         #[inline(always)]
         unsafe fn add(self, addend: Self) -> Self {
-            // SAFETY: the trait's contract.
+            // SAFETY: a vector exists, so the CPU supports it.
             Self(unsafe { $add(self.0, addend.0) })
         }
 
         #[inline(always)]
         unsafe fn mul(self, factor: Self) -> Self {
-            // SAFETY: the trait's contract.
+            // SAFETY: a vector exists, so the CPU supports it.
             Self(unsafe { $mul(self.0, factor.0) })
         }
 
         #[inline(always)]
         unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
-            // SAFETY: the trait's contract.
+            // SAFETY: a vector exists, so the CPU supports it.
             Self(unsafe { $mul_add(self.0, factor.0, addend.0) })
         }
 
         #[inline(always)]
         unsafe fn mul_sub(self, factor: Self, subtrahend: Self) -> Self {
-            // SAFETY: the trait's contract.
+            // SAFETY: a vector exists, so the CPU supports it.
             Self(unsafe { $mul_sub(self.0, factor.0, subtrahend.0) })
         }
     };

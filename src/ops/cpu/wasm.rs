@@ -81,7 +81,7 @@ impl Vector for Simd128 {
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
-        // SAFETY: the trait's contract; each arm reads 4 elements.
+        // SAFETY: `from` holds the 4 elements that each arm reads.
         unsafe {
             match T::FORMAT {
                 Format::F32 => Self(v128_load(from.cast())),
@@ -95,7 +95,7 @@ impl Vector for Simd128 {
     #[inline(always)]
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
         let words = match T::FORMAT {
-            // SAFETY: the trait's contract.
+            // SAFETY: `to` has room for the 4 elements that are written.
             Format::F32 => return unsafe { v128_store(to.cast(), self.0) },
             Format::BF16 => {
                 let bits = self.round_to_bf16();
@@ -107,7 +107,7 @@ impl Vector for Simd128 {
             }
             Format::F64 => unreachable!("f64 has vectors of its own"),
         };
-        // SAFETY: the trait's contract; this writes 4 elements of 16 bits.
+        // SAFETY: `to` has room for the 4 elements that are written.
         unsafe {
             to.cast::<u64>()
                 .write_unaligned(u64x2_extract_lane::<0>(words))
@@ -116,7 +116,7 @@ impl Vector for Simd128 {
 
     #[inline(always)]
     unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
-        // SAFETY: the trait's contract; this reads 8 bf16.
+        // SAFETY: `from` holds 8 bf16.
         let pairs = unsafe { v128_load(from.cast()) };
         [
             Self(u32x4_shl(pairs, 16)),
@@ -127,7 +127,7 @@ impl Vector for Simd128 {
     #[inline(always)]
     unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
         let b = v128_and(b.round_to_bf16(), u32x4_splat(0xffff_0000));
-        // SAFETY: the trait's contract; this writes 8 bf16.
+        // SAFETY: `to` has room for 8 bf16.
         unsafe { v128_store(to.cast(), v128_or(u32x4_shr(a.round_to_bf16(), 16), b)) }
     }
 

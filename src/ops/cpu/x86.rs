@@ -15,19 +15,20 @@ const SWAP: i32 = 0b10_11_00_01;
 
 /// # Safety
 ///
-/// The kernel's own contract must hold.
+/// The CPU must have these features, and the kernel's pointers be valid as its type states.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(super) unsafe fn run_avx2(kernel: impl Kernel) {
-    // SAFETY: these features are what `Avx2` needs.
+    // SAFETY: these features are all that `Avx2` needs, and the kernel's pointers are valid.
     unsafe { kernel.run::<Avx2>() }
 }
 
 /// # Safety
 ///
-/// The kernel's own contract must hold.
+/// The CPU must have these features, and the kernel's pointers be valid as its type states.
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
 pub(super) unsafe fn run_avx512(kernel: impl Kernel) {
-    // SAFETY: these features are what `Avx512` and its narrower `Avx2` need.
+    // SAFETY: these features are all that `Avx512` and its narrower `Avx2` need, and the kernel's
+    // pointers are valid.
     unsafe { kernel.run::<Avx512>() }
 }
 
@@ -37,8 +38,8 @@ struct Avx2(__m256);
 impl Avx2 {
     /// Leaves the nearest bf16 in the upper half of each lane.
     #[inline(always)]
-    unsafe fn round_to_bf16(self) -> __m256i {
-        // SAFETY: the contract of `Vector`.
+    fn round_to_bf16(self) -> __m256i {
+        // SAFETY: a vector exists, so the CPU has AVX2.
         unsafe {
             let bits = _mm256_castps_si256(self.0);
             let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
@@ -47,9 +48,13 @@ impl Avx2 {
     }
 
     /// Swaps the middle two of the four 64-bit quarters.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must have AVX2.
     #[inline(always)]
     unsafe fn swap_middle(lanes: __m256) -> __m256 {
-        // SAFETY: the contract of `Vector`.
+        // SAFETY: the CPU has AVX2.
         unsafe {
             _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(
                 lanes,
@@ -74,7 +79,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn sum(self) -> f32 {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX2.
         unsafe {
             let four = _mm_add_ps(
                 _mm256_castps256_ps128(self.0),
@@ -87,7 +92,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
-        // SAFETY: the trait's contract; each arm reads 8 elements.
+        // SAFETY: the CPU has AVX2, and `from` holds the 8 elements that each arm reads.
         Self(unsafe {
             match T::FORMAT {
                 Format::BF16 => {
@@ -103,7 +108,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
-        // SAFETY: the trait's contract; each arm writes 8 elements.
+        // SAFETY: the CPU has AVX2, and `to` has room for the 8 elements that are written.
         unsafe {
             match T::FORMAT {
                 Format::BF16 => {
@@ -124,7 +129,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
-        // SAFETY: the trait's contract; this reads 16 bf16.
+        // SAFETY: the CPU has AVX2, and `from` holds 16 bf16.
         unsafe {
             let pairs = _mm256_loadu_si256(from.cast());
             let a = _mm256_slli_epi32::<16>(pairs);
@@ -135,7 +140,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
-        // SAFETY: the trait's contract; this writes 16 bf16.
+        // SAFETY: the CPU has AVX2, and `to` has room for 16 bf16.
         unsafe {
             let half = _mm256_set1_epi32(0x8000);
             let a = _mm256_add_epi32(_mm256_castps_si256(a.0), half);
@@ -150,7 +155,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn zip([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX2.
         unsafe {
             let (a, b) = (Self::swap_middle(a), Self::swap_middle(b));
             [
@@ -162,7 +167,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn unzip([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX2.
         unsafe {
             let a = _mm256_shuffle_ps::<0b10_00_10_00>(low, high);
             let b = _mm256_shuffle_ps::<0b11_01_11_01>(low, high);
@@ -172,7 +177,7 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn swap_neighbours([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX2.
         unsafe {
             [
                 Self(_mm256_permute_ps::<SWAP>(low)),
@@ -213,8 +218,8 @@ const ZIP_UPPER_WORDS: __m512i = indices!(u16, |word| (word | 1) + word % 2 * 32
 impl Avx512 {
     /// Leaves the nearest bf16 in the upper half of each lane.
     #[inline(always)]
-    unsafe fn round_to_bf16(self) -> __m512i {
-        // SAFETY: the contract of `Vector`.
+    fn round_to_bf16(self) -> __m512i {
+        // SAFETY: a vector exists, so the CPU has AVX-512.
         unsafe {
             let bits = _mm512_castps_si512(self.0);
             let odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x1_0000));
@@ -240,7 +245,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn sum(self) -> f32 {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX-512.
         unsafe {
             let upper = Avx2(_mm512_extractf32x8_ps::<1>(self.0));
             Avx2(_mm512_castps512_ps256(self.0)).add(upper).sum()
@@ -249,7 +254,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn load<T: Element<Float = f32>>(from: *const T) -> Self {
-        // SAFETY: the trait's contract; each arm reads 16 elements.
+        // SAFETY: the CPU has AVX-512, and `from` holds the 16 elements that each arm reads.
         Self(unsafe {
             match T::FORMAT {
                 Format::BF16 => {
@@ -266,7 +271,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn store<T: Element<Float = f32>>(self, to: *mut T) {
-        // SAFETY: the trait's contract; each arm writes 16 elements.
+        // SAFETY: the CPU has AVX-512, and `to` has room for the 16 elements that are written.
         unsafe {
             match T::FORMAT {
                 Format::BF16 => {
@@ -285,7 +290,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn load_packed<T: Element<Float = f32>>(from: *const T) -> [Self; 2] {
-        // SAFETY: the trait's contract; this reads 32 bf16.
+        // SAFETY: the CPU has AVX-512, and `from` holds 32 bf16.
         unsafe {
             let pairs = _mm512_loadu_si512(from.cast());
             let a = _mm512_slli_epi32::<16>(pairs);
@@ -296,7 +301,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn store_packed<T: Element<Float = f32>>([a, b]: [Self; 2], to: *mut T) {
-        // SAFETY: the trait's contract; this writes 32 bf16.
+        // SAFETY: the CPU has AVX-512, and `to` has room for 32 bf16.
         unsafe {
             let (a, b) = (_mm512_castps_si512(a.0), _mm512_castps_si512(b.0));
             let kept = _mm512_permutex2var_epi16(a, ZIP_UPPER_WORDS, b);
@@ -312,7 +317,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn zip([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX-512.
         unsafe {
             [
                 Self(_mm512_permutex2var_ps(a, ZIP_LOW, b)),
@@ -323,7 +328,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn unzip([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX-512.
         unsafe {
             [
                 Self(_mm512_permutex2var_ps(low, EVEN_LANES, high)),
@@ -334,7 +339,7 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn swap_neighbours([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
-        // SAFETY: the trait's contract.
+        // SAFETY: a vector exists, so the CPU has AVX-512.
         unsafe {
             [
                 Self(_mm512_permute_ps::<SWAP>(low)),
