@@ -7,6 +7,7 @@ mod drop_in;
 mod layer;
 mod row;
 mod timing;
+mod training;
 mod workload;
 
 use std::time::Instant;
@@ -22,6 +23,7 @@ use company::Threads;
 use drop_in::DropIn;
 use layer::Layer;
 use row::Row;
+use training::Training;
 
 /// An allocator that keeps its pages, so that a large new tensor takes no page faults.
 #[cfg(with_mimalloc)]
@@ -53,6 +55,11 @@ fn main() -> Result<()> {
     rows.extend(Layer::all().into_iter().map(|row| Box::new(row) as _));
     rows.extend(DropIn::all().into_iter().map(|row| Box::new(row) as _));
     rows.extend(Conversion::all().into_iter().map(|row| Box::new(row) as _));
+    rows.extend(
+        Training::all(&device)
+            .into_iter()
+            .map(|row| Box::new(row) as _),
+    );
     if device.is_cpu() {
         rows.extend(Threads::all().map(|row| Box::new(row) as _));
     }
