@@ -4,8 +4,10 @@
 use super::layers::{ALL_FULL, sliding_then_full_and_last};
 use super::numbering::decoders::TEXT;
 use super::row::Head::{Fixed, FixedUnlessNull};
-use super::row::{Family, family};
+use super::row::Then::{Accept, Refuse};
+use super::row::{Family, family, own_code};
 use super::shared::{NEOMME, QWEN3_NEXT_PATTERN, QWEN4_PATTERN};
+use super::when::When::{Any, Has, IsNot};
 use crate::MropeLayout::{Alternating, Contiguous, Cyclic, SpatialFirst};
 
 const TALKER: &str = "it numbers the thinker's prompt, and then speech of its own";
@@ -25,6 +27,15 @@ pub static MROPE: &[Family] = &[
         .no_ids("the tokens that it generates lie on the grid of an image"),
     family("glm_ocr_text").mrope(Contiguous, [8, 12, 12]).interleaved().partial(1.0).sizes(1024, 16).layers(16)
         .length(131_072).ids(&TEXT),
+    own_code("hunyuan_image_3_moe").mrope(Alternating, [0; 3]).theta(1e4).keys(&[("head_dim", "attention_head_dim")])
+        .type_names(&[("custom", "default")]).only_types(&["default"])
+        .cases(&[
+            (IsNot("rope_type", "2d"), Refuse("the only known kind is 2d")),
+            (Any(&[IsNot("rope_scaling.alpha", "1"), IsNot("rope_scaling.factor", "1")]),
+                Refuse("no scaling of its two axes is known")),
+            (Has("rope_type"), Accept),
+        ])
+        .no_ids("each image lies around the centre of the ids that its tokens would have as text"),
     family("hy_v4_vl_text").mrope(Cyclic, [12, 10, 10]).interleaved().latent(64).layers(78).length(262_144).ids(&TEXT),
     family("neomme").mrope(Alternating, [0; 3]).partial(1.0).head(Fixed(64)).layers(17).length(16384)
         .pattern(sliding_then_full_and_last(6)).layer_types(NEOMME).overlooked(&["partial_rotary_factor"])

@@ -4,7 +4,7 @@ use std::fmt;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::host::{MAX_TOKENS, Matrix, token_count};
+use super::host::{self, MAX_TOKENS, token_count};
 
 /// The size of an image or a video in patches, before any merging: one row of transformers'
 /// `grid_thw`.
@@ -31,23 +31,10 @@ impl Grid {
         }
     }
 
-    /// The whole patches in an image of `height` by `width` pixels, as Pixtral counts them from its
-    /// `image_sizes`.
-    pub fn from_pixels(height: usize, width: usize, patch_size: usize) -> Result<Self> {
-        if patch_size == 0 || patch_size > height.min(width) {
-            bail!(
-                "patch_size must be at least 1 and fit in an image of {height} x {width} pixels, \
-                 got {patch_size}"
-            )
-        }
-        Ok(Self::image(height / patch_size, width / patch_size))
-    }
-
     /// Reads a processor's `image_grid_thw` or `video_grid_thw`, of shape `[grids, 3]`.
     pub fn from_thw(grid_thw: &Tensor) -> Result<Vec<Self>> {
-        let sizes = Matrix::list(grid_thw, "grid_thw", "grids", 3)?;
-        let grid = |thw: &[u32]| Self::video(thw[0] as usize, thw[1] as usize, thw[2] as usize);
-        Ok(sizes.values.chunks(3).map(grid).collect())
+        let grid = |[frames, rows, columns]: [usize; 3]| Ok(Self::video(frames, rows, columns));
+        host::sizes(grid_thw, "grid_thw", "grids", grid)
     }
 
     /// The number of frames, which is 1 for an image.

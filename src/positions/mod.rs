@@ -1,4 +1,4 @@
-//! Position ids: for prompts of text, images, video and sound, for the patches of a vision tower,
+//! Position ids: for prompts of text, images, video and audio, for the patches of a vision tower,
 //! and for diffusion transformers.
 //!
 //! [`RopeConfig::numbering`](crate::RopeConfig::numbering) reads a model's way of numbering from
@@ -10,19 +10,18 @@
 //! | A vision tower | [`Numbering::patches`] | `[axes, 1, patches]` |
 //! | A diffusion transformer | [`Numbering::latents`] | `[axes, 1, tokens]` |
 //!
-//! For a model that the crate does not know, [`from_attention_mask`], [`Patches`] and
-//! [`MultimodalPrompt`] take the rule and its numbers as arguments.
+//! For a vision tower that the crate does not know, [`Patches`] takes the order as arguments.
 //!
 //! The builders take tensors from any device and return tensors on the CPU, which an embedding on
 //! any device accepts. Their time and memory are linear in the number of tokens, of which one call
-//! takes at most 2<sup>26</sup>.
+//! takes at most 2<sup>26</sup>, in at most 2<sup>20</sup> rows or samples. Running out of memory is
+//! an error.
 
 mod grid;
 pub(crate) mod host;
 mod numbering;
 mod patches;
 mod prompt;
-pub(crate) mod recipe;
 
 pub use grid::Grid;
 pub use numbering::{Input, Numbering};
@@ -31,7 +30,4 @@ pub use patches::latents::LatentPositions;
 pub use patches::tower::PatchPositions;
 pub use patches::windows::Windows;
 pub use prompt::builder::Prompt;
-pub use prompt::mask::from_attention_mask;
-pub use prompt::multimodal::{ModelFamily, MultimodalPositions, MultimodalPrompt};
 pub use prompt::next::{NextId, PromptPositions};
-pub use prompt::placeholders::Placeholders;

@@ -1,36 +1,41 @@
 //! Bad input is refused, by name and with the value received.
 
 use candle_core::{DType, Device, Result, Tensor};
-use candle_rope::positions::{
-    Grid, ModelFamily, MultimodalPrompt, Patches, Placeholders, from_attention_mask,
-};
+use candle_rope::ConfigReader;
+use candle_rope::positions::{Grid, Patches};
+use serde_json::json;
 
-use crate::{refused, row};
+use crate::{decoder, ids_of_mask, refused, row};
 
 #[test]
 fn masks() -> Result<()> {
     refused(
-        from_attention_mask(&row(&[1, 2])),
+        ids_of_mask(&row(&[1, 2])),
         &["attention_mask", "got 2 at [0, 1]"],
     );
     refused(
-        from_attention_mask(&row(&[1]).squeeze(0)?),
+        ids_of_mask(&row(&[1]).squeeze(0)?),
         &["[batch, tokens]", "got [1]"],
     );
     for value in [f32::NEG_INFINITY, f32::NAN, -1., 0.5] {
         let mask = Tensor::new(&[[value]], &Device::Cpu)?;
         refused(
-            from_attention_mask(&mask),
+            ids_of_mask(&mask),
             &["attention_mask", &format!("got {value}")],
         );
     }
     let huge = row(&[1]).broadcast_as((1 << 20, 1 << 20))?;
     refused(
-        from_attention_mask(&huge),
+        ids_of_mask(&huge),
         &["at most 67108864", "[1048576, 1048576]"],
     );
-    let empty_rows = Tensor::zeros((1 << 40, 0), DType::U8, &Device::Cpu)?;
-    refused(from_attention_mask(&empty_rows), &["at most 67108864"]);
+    for rows in [1 << 26, 1 << 40] {
+        let empty_rows = Tensor::zeros((rows, 0), DType::U8, &Device::Cpu)?;
+        refused(
+            ids_of_mask(&empty_rows),
+            &["at most 1048576 rows", &format!("[{rows}, 0]")],
+        );
+    }
     Ok(())
 }
 
@@ -51,11 +56,8 @@ fn grids() -> Result<()> {
         ids(Grid::image(100_000, 100_000), 1),
         &["67108864 patches", "100000"],
     );
-    refused(
-        Grid::from_pixels(32, 8, 16),
-        &["patch_size", "32 x 8", "got 16"],
-    );
-    refused(Grid::from_pixels(32, 32, 0), &["patch_size", "got 0"]);
+    let many = row(&[1, 2, 2]).broadcast_as((1 << 24, 3))?;
+    refused(Grid::from_thw(&many), &["at most 1048576 rows"]);
     refused(Grid::from_thw(&row(&[4, 4])), &["[grids, 3]", "got [1, 2]"]);
     let negative = Tensor::new(&[[1i64, -4, 4]], &Device::Cpu)?;
     refused(Grid::from_thw(&negative), &["grid_thw", "got -4"]);
@@ -91,10 +93,11 @@ fn patch_options() {
 
 #[test]
 fn placeholders_that_miss_their_grids() {
-    let qwen2 = |types: &[u32], images: &[Grid]| {
-        MultimodalPrompt::new(&row(types))
+    let qwen2 = |tokens: &[u32], images: &[Grid]| {
+        decoder("qwen2_vl", 2)
+            .prompt(&row(tokens))
             .with_images(images)
-            .positions(ModelFamily::Qwen2Vl, 2)
+            .positions()
     };
     let (one, three) = (Grid::image(2, 2), Grid::image(2, 6));
     refused(
@@ -114,29 +117,34 @@ fn placeholders_that_miss_their_grids() {
         qwen2(&[0, 1, 1, 1, 0, 1], &[one, three]),
         &["[0, 1] has 3 tokens", "makes 1"],
     );
-    refused(qwen2(&[0, 3], &[]), &["token_types", "0 to 2", "got 3"]);
+}
+
+#[test]
+fn video_laid_out_for_another_model() {
+    let positions = |model, tokens| {
+        let prompt = decoder(model, 2).prompt(&row(tokens));
+        prompt.with_videos([Grid::video(2, 2, 2)]).positions()
+    };
     refused(
-        Placeholders::new(5, 5).token_types(&row(&[5])),
-        &["must differ", "got 5"],
+        positions("qwen3_vl", &[2, 2]),
+        &["has 2 tokens", "makes 1", "qwen3_vl"],
+    );
+    refused(
+        positions("qwen2_vl", &[2, 0, 2]),
+        &["has 1 tokens", "makes 2", "qwen2_vl"],
     );
 }
 
 #[test]
-fn video_laid_out_for_another_family() {
-    let prompt = |types| MultimodalPrompt::new(&row(types)).with_videos([Grid::video(2, 2, 2)]);
-    let joined = prompt(&[2, 2]).positions(ModelFamily::Qwen3Vl, 2);
-    refused(joined, &["has 2 tokens", "makes 1", "Qwen3Vl"]);
-    let separated = prompt(&[2, 0, 2]).positions(ModelFamily::Qwen2Vl, 2);
-    refused(separated, &["has 1 tokens", "makes 2", "Qwen2Vl"]);
-}
-
-#[test]
 fn video_timing() {
-    let timed = |tokens_per_second, seconds: &[f32]| {
-        MultimodalPrompt::new(&row(&[2, 2]))
-            .with_videos([Grid::video(2, 1, 1)])
+    let timed = |tokens_per_second: f64, seconds: &[f32]| {
+        let config = json!({"model_type": "qwen2_5_vl", "video_token_id": 2,
+            "vision_config": {"tokens_per_second": tokens_per_second}});
+        (ConfigReader::new().read_numbering(config.to_string())?)
+            .prompt(&row(&[2, 2]))
+            .with_videos([Grid::video(2, 2, 2)])
             .with_seconds_per_frame(seconds)
-            .positions(ModelFamily::Qwen2_5Vl { tokens_per_second }, 1)
+            .positions()
     };
     refused(
         timed(2., &[1., 1.]),
@@ -150,8 +158,8 @@ fn video_timing() {
 
 #[test]
 fn prompt_shapes_and_steps() -> Result<()> {
-    let prompt = MultimodalPrompt::new(&row(&[0, 0]));
-    let positions = prompt.positions(ModelFamily::Qwen2Vl, 2)?;
+    let prompt = decoder("qwen2_vl", 2).prompt(&row(&[0, 0]));
+    let positions = prompt.positions()?;
     refused(
         positions.decode_ids(0..1 << 30),
         &["steps", "at most 67108864"],
@@ -160,10 +168,13 @@ fn prompt_shapes_and_steps() -> Result<()> {
         positions.decode_ids(usize::MAX - 1..usize::MAX),
         &["steps", "4294967295"],
     );
-    let masked = prompt.with_attention_mask(&row(&[1]));
+    let empty_samples = Tensor::new(0u32, &Device::Cpu)?.broadcast_as(1 << 26)?;
+    let packed = prompt.clone().with_cu_seqlens(&empty_samples);
     refused(
-        masked.positions(ModelFamily::Qwen2Vl, 2),
-        &["attention_mask", "[1, 2]", "[1, 1]"],
+        packed.positions(),
+        &["cu_seqlens", "at most 1048576 samples"],
     );
+    let masked = prompt.with_attention_mask(&row(&[1]));
+    refused(masked.positions(), &["attention_mask", "[1, 2]", "[1, 1]"]);
     Ok(())
 }

@@ -1,12 +1,12 @@
 //! What a `Numbering` makes of unusual input, and what it refuses.
 
 use candle_core::{DType, Device, Result, Tensor};
-use candle_rope::positions::{Grid, NextId, from_attention_mask};
+use candle_rope::positions::{Grid, NextId};
 use candle_rope::{ConfigReader, RotaryEmbedding, Tower};
 use serde_json::json;
 
 use crate::from_file::{numbering, tower};
-use crate::{axes, refused, row};
+use crate::{axes, ids_of_mask, refused, row};
 
 #[test]
 fn lengths_that_do_not_add_up() -> Result<()> {
@@ -145,9 +145,9 @@ fn towers_that_take_a_batch_or_no_processor() -> Result<()> {
 #[test]
 fn a_bad_entry_far_into_a_tensor_is_named_by_its_place() -> Result<()> {
     let mask = row(&[vec![1; 9000], vec![2; 1000]].concat()).reshape((2, ()))?;
-    refused(from_attention_mask(&mask), &["got 2 at [1, 4000]"]);
+    refused(ids_of_mask(&mask), &["got 2 at [1, 4000]"]);
     refused(
-        from_attention_mask(&mask.to_dtype(DType::F32)?),
+        ids_of_mask(&mask.to_dtype(DType::F32)?),
         &["got 2 at [1, 4000]"],
     );
     Ok(())
@@ -179,26 +179,18 @@ fn hidden_states_move_as_their_ids_do() -> Result<()> {
 }
 
 #[test]
-fn latents_say_where_their_parts_are_and_refuse_what_the_model_lacks() -> Result<()> {
-    let of = |class| numbering(json!({"_class_name": class}));
-    let image = Grid::image(2, 3);
-    let parts = |class| {
-        of(class)?
-            .latents(&[image], 4)
-            .map(|p| (p.text(), p.patches()))
-    };
-    assert_eq!(parts("FluxTransformer2DModel")?, (0..4, 4..10));
-    assert_eq!(parts("ZImageTransformer2DModel")?, (32..64, 0..32));
-    assert_eq!(parts("WanTransformer3DModel")?, (0..0, 0..6));
-
-    let flux = of("FluxTransformer2DModel")?;
-    refused(flux.latents(&[], 4), &["no grids"]);
-    refused(flux.latents(&[image; 3], 4), &["one reference", "got 3"]);
-    refused(flux.latents(&[Grid::video(2, 1, 1)], 4), &["1 frame"]);
-    refused(flux.latents(&[image], usize::MAX), &["at most 67108864"]);
+fn each_frame_of_a_gemma_4_video_is_a_row_of_the_batch() -> Result<()> {
+    let xy = Tensor::arange(-1i64, 23, &Device::Cpu)?.reshape((2, 3, 2, 2))?;
+    let gemma = tower(json!({"model_type": "gemma4_vision"}))?;
+    let ids = |xy: &Tensor| gemma.patches_at(xy)?.ids().to_vec3::<i64>();
+    assert_eq!(ids(&xy)?, ids(&xy.flatten_to(1)?)?);
+    assert_eq!(
+        (&ids(&xy)?[0][5], &ids(&xy)?[1][0]),
+        (&vec![20, 22], &vec![-1, 1])
+    );
     refused(
-        of("WanTransformer3DModel")?.latents(&[image; 2], 0),
-        &["no reference"],
+        ids(&xy.to_dtype(DType::F32)?.neg()?),
+        &["video_position_ids", "got -2 at [0, 0, 1, 1]"],
     );
     Ok(())
 }
@@ -207,7 +199,7 @@ fn latents_say_where_their_parts_are_and_refuse_what_the_model_lacks() -> Result
 fn every_tensor_may_be_fp8() -> Result<()> {
     let fp8 = |x: Tensor| x.to_dtype(DType::F32)?.to_dtype(DType::F8E4M3);
     let mask = fp8(row(&[0, 1, 1]))?;
-    assert_eq!(from_attention_mask(&mask)?.to_vec2::<i64>()?, [[0, 0, 1]]);
+    assert_eq!(ids_of_mask(&mask)?.to_vec2::<i64>()?, [[0, 0, 1]]);
     let positions = numbering(json!({"model_type": "qwen2_vl", "image_token_id": 2}))?
         .prompt(&fp8(row(&[1, 2, 2]))?)
         .with_attention_mask(&mask)

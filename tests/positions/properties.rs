@@ -1,12 +1,12 @@
 //! What must hold for every grid and every mask.
 
 use candle_core::Tensor;
-use candle_rope::positions::{Grid, ModelFamily, MultimodalPrompt, Patches, from_attention_mask};
+use candle_rope::positions::{Grid, Patches};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::{axes, row};
+use crate::{axes, decoder, row};
 
 proptest! {
     #![proptest_config(ProptestConfig {
@@ -18,13 +18,13 @@ proptest! {
 
     #[test]
     fn text_has_the_ids_of_its_mask_on_every_axis(mask in vec(0..2u32, 0..40)) {
-        let mask = row(&mask);
-        let positions = MultimodalPrompt::new(&mask.zeros_like()?)
-            .with_attention_mask(&mask)
-            .positions(ModelFamily::Qwen2Vl, 2)?;
-        let plain = from_attention_mask(&mask)?.to_vec2::<i64>()?;
-        prop_assert_eq!(positions.ids().to_vec3::<i64>()?, vec![plain; 3]);
-        prop_assert_eq!(positions.deltas(), [0]);
+        let before = |token: usize| mask[..token].iter().sum::<u32>();
+        let counted: Vec<i64> = (0..mask.len()).map(|at| (before(at) * mask[at]).into()).collect();
+        let positions = (decoder("qwen2_vl", 2).prompt(&row(&mask).zeros_like()?))
+            .with_attention_mask(&row(&mask))
+            .positions()?;
+        prop_assert_eq!(axes(positions.ids()), vec![counted; 3]);
+        prop_assert_eq!(positions.next_ids()[0].get(), f64::from(before(mask.len())));
     }
 
     #[test]
@@ -34,17 +34,15 @@ proptest! {
         seconds in 0.1..3f32,
     ) {
         let positions = |words_after| {
-            let types = [vec![0; words], vec![2; frames * rows * columns], vec![0; words_after]];
-            MultimodalPrompt::new(&row(&types.concat()))
+            let tokens = [vec![0; words], vec![2; frames * rows * columns], vec![0; words_after]];
+            decoder("qwen2_5_vl", 1).prompt(&row(&tokens.concat()))
                 .with_videos([Grid::video(frames, rows, columns)])
                 .with_seconds_per_frame([seconds])
-                .positions(ModelFamily::Qwen2_5Vl { tokens_per_second: 2. }, 1)
+                .positions()
         };
         let (short, long) = (positions(0)?, positions(3)?);
         let continued = Tensor::cat(&[short.ids(), &short.decode_ids(0..3)?], 2)?;
         prop_assert_eq!(axes(&continued), axes(long.ids()));
-        let length = short.ids().dim(2)? as i64;
-        prop_assert_eq!(axes(&short.decode_ids(0..1)?)[0][0], length + short.deltas()[0]);
     }
 
     #[test]

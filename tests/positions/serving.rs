@@ -37,7 +37,7 @@ fn numbering(model: &str) -> Result<Numbering> {
     let config = json!({"model_type": model, "image_token_id": IMAGE, "video_token_id": VIDEO,
         "audio_token_id": AUDIO, "audio_start_token_id": AUDIO_START,
         "video_start_token_id": VIDEO_START, "video_end_token_id": VIDEO_END});
-    ConfigReader::new().read_numbering(config.to_string())
+    Ok(ConfigReader::new().read_numbering(config.to_string())?)
 }
 
 /// Sizes are in tokens.
@@ -45,7 +45,7 @@ fn numbering(model: &str) -> Result<Numbering> {
 enum Part {
     Words(usize),
     Image(usize, usize),
-    /// With its seconds for each frame, and the places at which a token of sound is put in.
+    /// With its seconds for each frame, and the places at which a token of audio is put in.
     Video([usize; 3], f32, Vec<usize>),
 }
 
@@ -54,7 +54,7 @@ fn chat() -> impl Strategy<Value = Vec<Part>> {
     let part = prop_oneof![
         (0..4usize).prop_map(Part::Words),
         (1..4usize, 1..4usize).prop_map(|(rows, columns)| Part::Image(rows, columns)),
-        video.prop_map(|(sizes, seconds, sound)| Part::Video(sizes, seconds, sound)),
+        video.prop_map(|(sizes, seconds, audio)| Part::Video(sizes, seconds, audio)),
     ];
     vec(part, 0..5)
 }
@@ -83,7 +83,7 @@ impl Processed {
                     all.images.push(Grid::image(2 * rows, 2 * columns));
                     marked(frame(IMAGE, rows, columns))
                 }
-                Part::Video([frames, rows, columns], seconds, ref sound) => {
+                Part::Video([frames, rows, columns], seconds, ref audio) => {
                     let unmerged = frames << usize::from(model == "ernie4_5_vl_moe");
                     all.videos
                         .push(Grid::video(unmerged, 2 * rows, 2 * columns));
@@ -95,8 +95,8 @@ impl Processed {
                             let runs = marked(frame(IMAGE, rows, columns)).repeat(frames);
                             [vec![VIDEO_START], runs, vec![VIDEO_END]].concat()
                         }
-                        _ if model.contains("omni") && !sound.is_empty() => {
-                            for place in sound {
+                        _ if model.contains("omni") && !audio.is_empty() => {
+                            for place in audio {
                                 run.insert(1 + place.min(&(run.len() - 1)), AUDIO);
                             }
                             marked([vec![AUDIO_START], run, vec![WORD]].concat())

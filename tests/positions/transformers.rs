@@ -4,10 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{Device, Tensor};
-use candle_rope::positions::{Grid, ModelFamily, MultimodalPrompt, Patches, Placeholders};
+use candle_rope::ConfigReader;
+use candle_rope::positions::{Grid, NextId, Patches};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::from_file::tower;
 use crate::{axes, common};
 
 #[test]
@@ -39,12 +41,10 @@ fn check(case: &Value) -> Result<()> {
         "rope_index" => rope_index(&read::<String>(&case["model_type"])?, config, input)?,
         "vision_patches" => vision_patches(config, input)?,
         "pixtral_patches" => {
-            let patch_size = read(&config["patch_size"])?;
-            let grids = read::<Vec<(usize, usize)>>(&input["image_sizes"])?
-                .into_iter()
-                .map(|(height, width)| Grid::from_pixels(height, width, patch_size))
-                .collect::<candle_core::Result<Vec<_>>>()?;
-            json!({ "position_ids": axes(&Patches::new(grids).ids()?) })
+            let pixtral =
+                tower(json!({"model_type": "pixtral", "patch_size": config["patch_size"]}))?;
+            let grids = pixtral.grids(&matrix(&input["image_sizes"])?)?;
+            json!({ "position_ids": axes(pixtral.patches(grids)?.ids()) })
         }
         "patch_centres" => {
             let centres = Patches::new(grids(&input["grid_thw"])?).centres()?;
@@ -62,38 +62,23 @@ fn check(case: &Value) -> Result<()> {
 }
 
 fn rope_index(model_type: &str, config: &Value, input: &Value) -> Result<Value> {
-    let token = |name: &str| read::<u32>(&config[format!("{name}_token_id")]);
-    let mut placeholders = Placeholders::new(token("image")?, token("video")?);
-    let family = match model_type {
-        "qwen2_vl" => ModelFamily::Qwen2Vl,
-        "qwen2_5_vl" => ModelFamily::Qwen2_5Vl {
-            tokens_per_second: read(&config["tokens_per_second"])?,
-        },
-        "qwen3_vl" => ModelFamily::Qwen3Vl,
-        "glm4v" => {
-            placeholders =
-                placeholders.with_video_markers(token("video_start")?, token("video_end")?);
-            ModelFamily::Glm4v
-        }
-        other => bail!("unknown model_type {other}"),
-    };
-    let types = placeholders.token_types(&matrix(&input["input_ids"])?)?;
-    ensure!(
-        json!(types.to_vec2::<u32>()?) == input["mm_token_type_ids"],
-        "token types {types}"
-    );
-
-    let mut prompt = MultimodalPrompt::new(&types)
-        .with_attention_mask(&matrix(&input["attention_mask"])?)
+    let mut file = config.clone();
+    (file["model_type"], file["vision_config"]) = (model_type.into(), config.clone());
+    let mask = matrix(&input["attention_mask"])?;
+    let mut prompt = (ConfigReader::new().read_numbering(file.to_string())?)
+        .prompt(&matrix(&input["input_ids"])?)
+        .with_attention_mask(&mask)
         .with_images(grids(&input["image_grid_thw"])?)
         .with_videos(grids(&input["video_grid_thw"])?);
     if let Some(seconds) = read::<Option<Vec<f32>>>(&input["second_per_grid_ts"])? {
         prompt = prompt.with_seconds_per_frame(seconds);
     }
-    let positions = prompt.positions(family, read(&config["spatial_merge_size"])?)?;
+    let positions = prompt.positions()?;
+    let rows = positions.next_ids().iter().zip(mask.sum(1)?.to_vec1()?);
+    let delta = |(next, length): (&NextId, i64)| next.get() as i64 - length;
     Ok(json!({
         "position_ids": positions.ids().to_vec3::<i64>()?,
-        "rope_deltas": positions.deltas(),
+        "rope_deltas": rows.map(delta).collect::<Vec<_>>(),
         "decode_position_ids": positions.decode_ids(0..3)?.to_vec3::<i64>()?,
     }))
 }

@@ -2,15 +2,14 @@
 
 use crate::error::Result;
 
-use super::document::{Document, literal};
-use super::section::Section;
 use super::tower;
 use super::tower_config::TowerConfig;
-use crate::Tower;
+use crate::config::document::{Document, literal};
 use crate::config::numbering::places::Places;
 use crate::config::overrides::Overrides;
-use crate::config::report::Origin;
-use crate::config::resolve::usage::Usage;
+use crate::config::section::Section;
+use crate::config::usage::Usage;
+use crate::{Origin, Tower};
 
 pub fn places<'a>(document: &'a Document, overrides: &'a Overrides) -> Result<Places<'a>> {
     // The rotation has already given these notes.

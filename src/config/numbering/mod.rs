@@ -1,28 +1,28 @@
 //! From a model's file to its way of numbering tokens.
 //!
 //! This runs only when it is asked for, so that a key which only ids need never stops anyone who
-//! wants the rotation. A front end says where such keys are, in `places`. Then `keys` chooses a
+//! wants the rotation. A front end says where such keys are, in `places`. Then `values` chooses a
 //! value for each, and `recipes` fills in the rule of the model's row.
 
-mod keys;
 pub mod places;
 mod recipes;
+mod values;
 
 use crate::error::{Result, bail};
 
-use super::json::section::Section;
-use super::report::Origin;
-use super::request::{BuiltModel, Request};
+use super::request::{Request, ResolvedModel};
+use super::section::Section;
 use crate::models::numbering::decoders::{ALL_AS_TEXT, TEXT};
-use crate::models::numbering::{Ids, Rule, Scheme};
+use crate::models::numbering::recipe::{Recipe, Vision};
+use crate::models::numbering::{Ids, Rule};
 use crate::positions::Numbering;
-use crate::{Tower, models};
-use keys::{Keys, MODEL_TYPE};
+use crate::{Origin, Tower, models};
 use places::Places;
+use values::{MODEL_TYPE, RuleValues};
 
 /// `built` is the file's rotation, or why it has none. Only a rule that numbers everything as
 /// text needs it, for the number of axes.
-pub fn read(request: &Request, built: Result<&BuiltModel>) -> Result<Numbering> {
+pub fn read(request: &Request, built: Result<&ResolvedModel>) -> Result<Numbering> {
     let stated = Section::root(&request.overrides.numbering, Origin::Override);
     let mut places = request.source.places(&request.overrides)?;
     let rotations = || built.iter().flat_map(|model| &model.classes);
@@ -45,26 +45,29 @@ pub fn read(request: &Request, built: Result<&BuiltModel>) -> Result<Numbering> 
         .unwrap_or(1);
     let model = places.model.unwrap_or("a model of no known type");
     let rule = choose_rule(&places, model, axes)?;
-    if rule.is_for_text_alone() || matches!(rule.scheme, Scheme::AllAsText(_)) {
+    if let Recipe::Prompt(prompt) = rule.recipe
+        && !matches!(prompt.vision, Vision::Blocks(_))
+    {
         built?;
     }
-    let keys = Keys::new(&places, stated, rule, model)?;
-    Ok(Numbering {
-        recipe: recipes::fill_in(rule, &keys, axes)?,
+    let values = RuleValues::new(&places, stated, rule, model)?;
+    let recipe = recipes::fill_in(rule.recipe, &values, axes)?;
+    Ok(Numbering::new(
+        recipe,
         model,
-        rule: rule.summary,
-        settings: keys.into_settings(),
-    })
+        rule.summary,
+        values.into_settings(),
+    ))
 }
 
 fn choose_rule(places: &Places, model: &str, axes: usize) -> Result<&'static Rule> {
     match places.ids {
         Some(Ids::Rule(rule)) => Ok(rule),
-        Some(Ids::Refused(reason)) => bail!(
+        Some(Ids::Refused(reason)) => bail!(Unsupported:
             "the position ids of {model} are not supported: {reason}. Its rotation still works, \
              with ids that you build"
         ),
-        None if axes > 1 => bail!(
+        None if axes > 1 => bail!(ChoiceNeeded:
             "the position ids of {model} have {axes} axes, and its file gives no rule for them. \
              Read the original model's config.json, or state its model_type and the keys of its \
              rule, such as image_token_id, with ConfigReader::numbering_key"

@@ -1,6 +1,6 @@
 //! What a front end knows of a model's ids: its rule, and where the keys of that rule may be.
 
-use crate::config::json::section::Section;
+use crate::config::section::Section;
 use crate::config::value::Object;
 use crate::models::numbering::Ids;
 

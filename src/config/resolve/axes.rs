@@ -4,17 +4,14 @@ use crate::error::{Error, Result};
 use serde_json::json;
 
 use super::choices::Choices;
-use super::scaling;
 use crate::config::field::Field;
 use crate::config::keys::{AXES_DIMS, Key, PARTIAL, ROTARY_DIM};
-use crate::config::limits::MAX_HEAD_DIM;
-use crate::config::report::Origin;
+use crate::config::rope_types::{axes_alpha, axes_dims, mrope_section};
 use crate::convention::{Axes, Width};
 use crate::frequencies::{axial, geometric};
-use crate::{AxialLayout, Frequencies, MropeLayout};
+use crate::{AxialLayout, Frequencies, MropeLayout, Origin};
 
 const AXES_ALPHA: Key = "axes_alpha";
-const MAX_AXES: usize = 16;
 
 pub fn plain(theta: &Field, rotary_dim: usize) -> Result<Frequencies> {
     Frequencies::new(geometric(theta.positive()?, rotary_dim)).map_err(|_| too_small(theta))
@@ -88,19 +85,6 @@ fn blocks(
     axial::blocks(theta.positive()?, &channels, &alphas).map_err(|_| too_small(&field))
 }
 
-/// The channels of each axis. An axis of width 0 has ids, which no pair follows.
-pub fn axes_dims(field: &Field) -> Result<Vec<usize>> {
-    field.list(MAX_AXES, |item| match item.whole(0, MAX_HEAD_DIM)? {
-        channels if channels.is_multiple_of(2) => Ok(channels),
-        _ => Err(item.must_be("an even number of channels")),
-    })
-}
-
-/// The NTK alpha of each axis.
-pub fn axes_alpha(field: &Field) -> Result<Vec<f64>> {
-    field.list(MAX_AXES, |item| item.positive())
-}
-
 pub fn mrope(choices: &mut Choices, plain: Frequencies) -> Result<Frequencies> {
     let rules = choices.rules;
     let is_overridden = choices.origin("mrope_interleaved") == Some(Origin::Override);
@@ -129,7 +113,7 @@ pub fn mrope(choices: &mut Choices, plain: Frequencies) -> Result<Frequencies> {
     }
 
     let field = choices.require("mrope_section")?;
-    let Ok(section) = <[usize; 3]>::try_from(scaling::mrope_section(&field)?) else {
+    let Ok(section) = <[usize; 3]>::try_from(mrope_section(&field)?) else {
         return Err(field.must_be("three numbers of pairs, one for each axis"));
     };
     let pairs = plain.inv_freq().len();

@@ -15,6 +15,7 @@ pub const REFUSED: &[(&str, &str)] = &[
          RotaryEmbedding::from_frequencies"),
     ("Kandinsky6Transformer3DModel", "it has different rotations for video, audio and text, and scales each position \
          axis: give the frequencies of each to RotaryEmbedding::from_frequencies"),
+    ("ErnieImageTransformer2DModel", "it gives the two channels of a pair different angles, which is no rotation"),
     ("SanaWMTransformer3DModel", "it also transforms q, k and v by camera matrices, which is no rotation"),
     ("ZImageControlNetModel", "it takes its rotation from the transformer that it controls: read that model's config"),
     ("FluxMultiControlNetModel HunyuanDiT2DMultiControlNetModel QwenImageMultiControlNetModel",

@@ -19,6 +19,10 @@ pub const SAMPLE_HEIGHT: &str = "sample_height";
 pub const SAMPLE_WIDTH: &str = "sample_width";
 pub const TEMPORAL_PATCH: &str = "patch_size_t";
 pub const LAYERED: &str = "use_layer3d_rope";
+pub const SKIP: &str = "rope_temporal_skip_len";
+pub const MAX_GIST: &str = "max_num_gist_tokens";
+/// In CogView4, the ids that the rows and the columns span.
+pub const SPAN: &str = "rope_axes_dim";
 
 /// The keys that a decoder's rule takes from `vision_config`.
 pub const VISION_KEYS: &[&str] = &[MERGE, TEMPORAL_MERGE, TOKENS_PER_SECOND];

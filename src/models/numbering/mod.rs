@@ -5,10 +5,11 @@ pub mod decoders;
 #[rustfmt::skip]
 pub mod diffusion;
 pub mod keys;
+pub mod recipe;
 #[rustfmt::skip]
 pub mod towers;
 
-use crate::positions::recipe::LatentRecipe;
+use recipe::Recipe;
 
 /// A row's column for ids.
 #[derive(Clone, Copy, Debug)]
@@ -18,66 +19,24 @@ pub enum Ids {
     Refused(&'static str),
 }
 
+/// Pairs of a key and its default.
+type Defaults = &'static [(&'static str, u32)];
+
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
     /// What `Numbering::rule` says.
     pub summary: &'static str,
-    pub scheme: Scheme,
-    /// The keys that it needs, each with its default.
-    pub keys: &'static [(&'static str, u32)],
-    /// A key that selects a variant of it, and that may be left out.
+    pub recipe: Recipe,
+    /// The keys that fill in the recipe's numbers.
+    pub keys: Defaults,
+    /// A key that selects a variant of the recipe, and that may be left out.
     pub switch: Option<&'static str>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Scheme {
-    Text,
-    /// Images and sound count as text does, from this id.
-    AllAsText(u32),
-    Decoder(Videos),
-    Tower(Order),
-    Diffusion(LatentRecipe),
-    /// Fitted in this height and width, in the units of `patch_size`.
-    Fitted(LatentRecipe, [usize; 2]),
-    /// Fitted in the sample's size, unless the switch is stated.
-    FittedInSample(LatentRecipe),
-}
-
-/// Decoders differ only in video. `recipe::Video` explains each way.
-#[derive(Clone, Copy, Debug)]
-pub enum Videos {
-    Counted,
-    MergedInTime,
-    Clocked,
-    Frames,
-    /// As `Frames`, but written with the image token between two markers.
-    MarkedFrames,
-    Diagonal,
-    WithSound,
-    WithSoundInFractions,
-}
-
-/// The order and the ids of a tower's tokens.
-#[derive(Clone, Copy, Debug)]
-pub enum Order {
-    /// From this id.
-    Raster(u32),
-    Merged,
-    MergedWithTime,
-    MergedInWindows,
-    WindowsFromOne,
-    BlocksAfterClass,
-    Pixels,
-    PixelsOfOneSize,
-    SquareBeforeClass,
-    Centres,
-    Padded,
-}
-
-const fn rule(summary: &'static str, scheme: Scheme, keys: &'static [(&'static str, u32)]) -> Rule {
+const fn rule(summary: &'static str, recipe: Recipe, keys: Defaults) -> Rule {
     Rule {
         summary,
-        scheme,
+        recipe,
         keys,
         switch: None,
     }
@@ -85,7 +44,17 @@ const fn rule(summary: &'static str, scheme: Scheme, keys: &'static [(&'static s
 
 impl Rule {
     /// Whether it turns images and video away.
+    #[cfg(test)]
     pub fn is_for_text_alone(&self) -> bool {
-        matches!(self.scheme, Scheme::Text)
+        matches!(self.recipe, Recipe::Prompt(prompt) if matches!(prompt.vision, recipe::Vision::None))
+    }
+
+    /// Whether this is one of the keys that it reads.
+    pub fn reads(&self, key: &str) -> bool {
+        self.names().any(|name| name == key)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.keys.iter().map(|&(key, _)| key).chain(self.switch)
     }
 }

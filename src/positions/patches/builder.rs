@@ -1,10 +1,16 @@
 //! Ids for the patches of a vision tower.
 
+use std::ops::Range;
+
 use candle_core::{Device, Result, Tensor, WithDType, bail};
 
-use super::windows::Windows;
+use super::windows::{self, Windows};
+use crate::models::numbering::recipe::PatchRecipe;
 use crate::positions::Grid;
-use crate::positions::host::{MAX_TOKENS, token_count};
+use crate::positions::host::{self, MAX_TOKENS, token_count};
+
+/// A window that holds any frame whole.
+const ONE_WINDOW: usize = usize::MAX;
 
 /// Builds the ids of one or more patch grids, for axial RoPE.
 ///
@@ -55,13 +61,8 @@ use crate::positions::host::{MAX_TOKENS, token_count};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Patches {
-    grids: Vec<Grid>,
-    merge_size: usize,
-    first_id: u32,
-    /// Into `[frame, row, column]`.
-    first_axis: usize,
-    frame_prefix: usize,
-    suffix: usize,
+    pub(super) grids: Vec<Grid>,
+    pub(super) recipe: PatchRecipe,
 }
 
 impl Patches {
@@ -69,56 +70,45 @@ impl Patches {
     pub fn new(grids: impl Into<Vec<Grid>>) -> Self {
         Self {
             grids: grids.into(),
-            merge_size: 1,
-            first_id: 0,
-            first_axis: 1,
-            frame_prefix: 0,
-            suffix: 0,
+            recipe: PatchRecipe::RASTER,
         }
     }
 
     /// Orders each frame by square blocks of the config's `spatial_merge_size`, as Qwen2-VL does.
-    pub fn with_merge_size(self, merge_size: usize) -> Self {
-        Self { merge_size, ..self }
+    pub fn with_merge_size(mut self, merge_size: usize) -> Self {
+        self.recipe.merge_size = merge_size;
+        self
     }
 
     /// Counts rows and columns from `first_id`, which is 1 in Llama 4.
-    pub fn with_first_id(self, first_id: u32) -> Self {
-        Self { first_id, ..self }
+    pub fn with_first_id(mut self, first_id: u32) -> Self {
+        self.recipe.first_id = first_id;
+        self
     }
 
     /// Adds the frame, counted from 0, as a first axis: (time, row, column), as in MiniMax-M3-VL.
-    pub fn with_time_axis(self) -> Self {
-        Self {
-            first_axis: 0,
-            ..self
-        }
+    pub fn with_time_axis(mut self) -> Self {
+        self.recipe.has_time = true;
+        self
     }
 
     /// Puts `tokens` unrotated tokens before **each frame**, such as DINOv3's class and register
     /// tokens. They get id 0, which is no rotation.
-    pub fn with_frame_prefix(self, tokens: usize) -> Self {
-        Self {
-            frame_prefix: tokens,
-            ..self
-        }
+    pub fn with_frame_prefix(mut self, tokens: usize) -> Self {
+        self.recipe.prefix = tokens;
+        self
     }
 
     /// Puts `tokens` unrotated tokens after the **last grid**, such as Llama 4's class token or
     /// SAM 2's object pointers. They get id 0, which is no rotation.
-    pub fn with_suffix(self, tokens: usize) -> Self {
-        Self {
-            suffix: tokens,
-            ..self
-        }
+    pub fn with_suffix(mut self, tokens: usize) -> Self {
+        self.recipe.suffix = tokens;
+        self
     }
 
     /// The ids, as i64 `[axes, 1, tokens]`.
     pub fn ids(&self) -> Result<Tensor> {
-        self.build(|axis, index, _| {
-            let first = if axis == 0 { 0 } else { self.first_id };
-            index as i64 + i64::from(first)
-        })
+        self.in_one_row(ONE_WINDOW, |axis, index, _| self.id(axis, index))
     }
 
     /// The centre of each patch with the image spanning -1 to 1, as f32 `[axes, 1, tokens]`. These
@@ -132,40 +122,32 @@ impl Patches {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn centres(&self) -> Result<Tensor> {
-        if self.first_id != 0 {
-            bail!(
-                "first_id must be 0 for patch centres, got {}",
-                self.first_id
-            )
+        if let first_id @ 1.. = self.recipe.first_id {
+            bail!("first_id must be 0 for patch centres, got {first_id}")
         }
-        self.build(|_, index, size| (2 * index + 1) as f32 / size as f32 - 1.)
+        let centre = |_, index, size| (2 * index + 1) as f32 / size as f32 - 1.;
+        self.in_one_row(ONE_WINDOW, centre)
     }
 
     /// The ids with each grid in a batch row of its own, as i64 `[axes, grids, tokens]`. Rows are
     /// filled up to `tokens` with id -1, as Gemma 4 does, and each has its own suffix.
     pub fn padded_ids(&self, tokens: usize) -> Result<Tensor> {
-        let (axes, batch) = (3 - self.first_axis, self.grids.len());
+        let (axes, batch) = (self.axes().len(), self.grids.len());
         if token_count(&[batch.max(1), tokens]).is_none() {
             bail!("a padded batch must have at most {MAX_TOKENS} tokens, got {batch} x {tokens}")
         }
-        let mut padded = vec![-1; axes * batch * tokens];
+        let mut padded = host::filled(-1, axes * batch * tokens)?;
         for (row, &grid) in self.grids.iter().enumerate() {
-            let alone = Self {
-                grids: vec![grid],
-                ..*self
-            };
-            let needed = alone.len()?;
+            let needed = self.len(&[grid])?;
             if needed > tokens {
                 bail!("tokens must be at least {needed} to hold the grid {grid}, got {tokens}")
             }
-            for (axis, ids) in alone
-                .ids()?
-                .squeeze(1)?
-                .to_vec2::<i64>()?
-                .iter()
-                .enumerate()
-            {
-                padded[(axis * batch + row) * tokens..][..needed].copy_from_slice(ids);
+            for (plane, axis) in self.axes().enumerate() {
+                let ids = &mut padded[(plane * batch + row) * tokens..][..needed];
+                ids.fill(0);
+                self.write(&[grid], ONE_WINDOW, axis, ids, |index, _| {
+                    self.id(axis, index)
+                })?;
             }
         }
         Tensor::from_vec(padded, (axes, batch, tokens), &Device::Cpu)
@@ -174,14 +156,18 @@ impl Patches {
     /// Regroups the patches into square attention windows, as Qwen2.5-VL does. Both sizes are in
     /// pixels, as in the config, and a window is rounded down to whole merged blocks.
     pub fn windows(&self, window_size: usize, patch_size: usize) -> Result<Windows> {
-        if self.frame_prefix != 0 || self.suffix != 0 {
+        let PatchRecipe {
+            merge_size,
+            prefix,
+            suffix,
+            ..
+        } = self.recipe;
+        if prefix != 0 || suffix != 0 {
             bail!(
-                "windows hold only patches, got a frame prefix of {} and a suffix of {} tokens",
-                self.frame_prefix,
-                self.suffix
+                "windows hold only patches, got a frame prefix of {prefix} and a suffix of {suffix} \
+                 tokens"
             )
         }
-        let merge_size = self.merge_size;
         let block_size = merge_size.saturating_mul(patch_size);
         if block_size == 0 || window_size < block_size {
             bail!(
@@ -189,20 +175,31 @@ impl Patches {
                  patch_size {patch_size} pixels, and none may be 0, got {window_size}"
             )
         }
-        Windows::new(
-            &self.ids()?,
-            &self.grids,
-            merge_size,
-            window_size / block_size,
-        )
+        self.in_windows(window_size / block_size)
     }
 
-    /// Validates the grids and counts the tokens.
-    fn len(&self) -> Result<usize> {
-        let mut tokens = self.suffix as u128;
-        for grid in &self.grids {
-            grid.merged(self.merge_size)?;
-            tokens += grid.len() as u128 + grid.frames() as u128 * self.frame_prefix as u128;
+    /// `side` is a window's width in merged blocks.
+    pub(super) fn in_windows(&self, side: usize) -> Result<Windows> {
+        let ids = self.in_one_row(side, |axis, index, _| self.id(axis, index))?;
+        Windows::new(ids, &self.grids, self.recipe.merge_size, side)
+    }
+
+    /// The axes that have ids, as indices into `[frame, row, column]`.
+    fn axes(&self) -> Range<usize> {
+        usize::from(!self.recipe.has_time)..3
+    }
+
+    fn id(&self, axis: usize, index: usize) -> i64 {
+        let first = if axis == 0 { 0 } else { self.recipe.first_id };
+        index as i64 + i64::from(first)
+    }
+
+    /// Validates the grids, and counts their tokens with the prefixes and the suffix.
+    fn len(&self, grids: &[Grid]) -> Result<usize> {
+        let mut tokens = self.recipe.suffix as u128;
+        for grid in grids {
+            grid.merged(self.recipe.merge_size)?;
+            tokens += grid.len() as u128 + grid.frames() as u128 * self.recipe.prefix as u128;
         }
         if tokens > MAX_TOKENS as u128 {
             bail!(
@@ -214,30 +211,46 @@ impl Patches {
     }
 
     /// Lays out `id(axis, index along it, its size)` for every patch, and 0 for other tokens.
-    fn build<T: WithDType>(&self, id: impl Fn(usize, usize, usize) -> T) -> Result<Tensor> {
-        let (axes, tokens) = (3 - self.first_axis, self.len()?);
-        let merge = self.merge_size;
-        let mut ids = vec![T::zero(); axes * tokens];
-        let mut token = 0;
-        for grid in &self.grids {
-            let sizes = [grid.frames(), grid.rows(), grid.columns()];
-            for [frame, block_row, block_column] in grid.merged(merge)?.cells() {
-                if block_row == 0 && block_column == 0 {
-                    token += self.frame_prefix;
-                }
-                for [_, row, column] in Grid::image(merge, merge).cells() {
-                    let patch = [
-                        frame,
-                        block_row * merge + row,
-                        block_column * merge + column,
-                    ];
-                    for (plane, axis) in (self.first_axis..3).enumerate() {
-                        ids[plane * tokens + token] = id(axis, patch[axis], sizes[axis]);
-                    }
-                    token += 1;
-                }
-            }
+    fn in_one_row<T: WithDType>(
+        &self,
+        window: usize,
+        id: impl Fn(usize, usize, usize) -> T,
+    ) -> Result<Tensor> {
+        let (axes, tokens) = (self.axes().len(), self.len(&self.grids)?);
+        let mut ids = host::filled(T::zero(), axes * tokens)?;
+        for (axis, ids) in self.axes().zip(ids.chunks_mut(tokens.max(1))) {
+            self.write(&self.grids, window, axis, ids, |index, size| {
+                id(axis, index, size)
+            })?;
         }
         Tensor::from_vec(ids, (axes, 1, tokens), &Device::Cpu)
+    }
+
+    /// Writes one axis of the patches' ids, in windows that are `window` blocks wide.
+    fn write<T>(
+        &self,
+        grids: &[Grid],
+        window: usize,
+        axis: usize,
+        ids: &mut [T],
+        id: impl Fn(usize, usize) -> T,
+    ) -> Result<()> {
+        let (merge, mut token) = (self.recipe.merge_size, 0);
+        for grid in grids {
+            let size = [grid.frames(), grid.rows(), grid.columns()][axis];
+            let blocks = windows::blocks_by_window(grid.merged(merge)?, window).flatten();
+            blocks.for_each(|[frame, top, left]| {
+                if top == 0 && left == 0 {
+                    token += self.recipe.prefix;
+                }
+                for row in top * merge..(top + 1) * merge {
+                    for column in left * merge..(left + 1) * merge {
+                        ids[token] = id([frame, row, column][axis], size);
+                        token += 1;
+                    }
+                }
+            });
+        }
+        Ok(())
     }
 }

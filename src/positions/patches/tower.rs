@@ -4,9 +4,9 @@ use candle_core::{Device, Result, Tensor, bail};
 
 use super::builder::Patches;
 use super::windows::Windows;
+use crate::models::numbering::recipe::{Batching, PatchRecipe};
 use crate::positions::Grid;
-use crate::positions::host::{MAX_TOKENS, Matrix, numbers, token_count};
-use crate::positions::recipe::{Batching, Coordinates, PatchRecipe};
+use crate::positions::host::{self, MAX_TOKENS, token_count};
 
 /// The ids of a vision tower's tokens, from
 /// [`Numbering::patches`](crate::positions::Numbering::patches).
@@ -47,23 +47,14 @@ pub fn number(recipe: PatchRecipe, mut grids: Vec<Grid>) -> Result<PatchPosition
         }
     }
     let longest = grids.iter().map(|grid| grid.len()).max().unwrap_or(0);
-    let mut patches = Patches::new(grids)
-        .with_merge_size(recipe.merge_size)
-        .with_first_id(recipe.first_id)
-        .with_frame_prefix(recipe.prefix)
-        .with_suffix(recipe.suffix);
-    if let Coordinates::TimeRowColumn = recipe.coordinates {
-        patches = patches.with_time_axis();
-    }
-    let windows = recipe
-        .window
-        .map(|(size, patch)| patches.windows(size, patch));
+    let patches = Patches { grids, recipe };
+    let windows = recipe.window.map(|side| patches.in_windows(side));
     let windows = windows.transpose()?;
-    let ids = match (&windows, recipe.coordinates, recipe.batching) {
-        (Some(windows), ..) => windows.ids().clone(),
-        (_, Coordinates::Centres, _) => patches.centres()?,
-        (.., Batching::Padded) => patches.padded_ids(longest)?,
-        _ => patches.ids()?,
+    let ids = match &windows {
+        Some(windows) => windows.ids().clone(),
+        None if recipe.is_normalized => patches.centres()?,
+        None if recipe.batching == Batching::Padded => patches.padded_ids(longest)?,
+        None => patches.ids()?,
     };
     Ok(PatchPositions { ids, windows })
 }
@@ -73,7 +64,8 @@ fn in_patches(recipe: PatchRecipe, given: Grid) -> Result<Grid> {
     if !recipe.takes_video && given.frames() != 1 {
         bail!("this tower takes only images, so a grid must have 1 frame, got {given}")
     }
-    if let Some(only) = recipe.only_grid.filter(|&only| only != given) {
+    let only = recipe.only_side.map(|side| Grid::image(side, side));
+    if let Some(only) = only.filter(|&only| only != given) {
         bail!("this tower's image_size and patch_size make a grid of {only}, got {given}")
     }
     let in_patches = |side: usize| match recipe.grids_count_blocks {
@@ -89,37 +81,41 @@ pub fn grids(recipe: PatchRecipe, model: &str, image_sizes: &Tensor) -> Result<V
     let Some([height, width]) = recipe.patch_pixels else {
         bail!("{model} takes grids of patches, such as image_grid_thw, got image_sizes")
     };
-    let grid = |size: &[u32]| match (size[0] as usize / height, size[1] as usize / width) {
+    let grid = |size: [usize; 2]| match (size[0] / height, size[1] / width) {
         (0, _) | (_, 0) => {
             bail!("image_sizes must hold a patch of {height} x {width} pixels, got {size:?}")
         }
         (rows, columns) => Ok(Grid::image(rows, columns)),
     };
-    let sizes = Matrix::list(image_sizes, "image_sizes", "images", 2)?;
-    sizes.values.chunks(2).map(grid).collect()
+    host::sizes(image_sizes, "image_sizes", "images", grid)
 }
 
-/// From `[batch, patches, 2]` as (x, y) to `[2, batch, patches]` as (row, column).
+/// From `[.., patches, 2]` as (x, y) to `[2, batch, patches]` as (row, column).
 pub fn from_processor(recipe: PatchRecipe, model: &str, xy: &Tensor) -> Result<PatchPositions> {
     if recipe.batching != Batching::Padded {
         bail!("{model} takes grids, since its processor makes no ids, got image_position_ids")
     }
-    let &[batch, patches, 2] = xy.dims() else {
-        let got = xy.dims();
-        bail!("image_position_ids must have shape [batch, patches, 2], got {got:?}")
+    let (name, rows, patches) = match *xy.dims() {
+        [images, patches, 2] => ("image_position_ids", [images, 1], patches),
+        [videos, frames, patches, 2] => ("video_position_ids", [videos, frames], patches),
+        ref got => bail!(
+            "image_position_ids must have shape [images, patches, 2], and video_position_ids \
+             [videos, frames, patches, 2], got {got:?}"
+        ),
     };
-    if token_count(&[batch, patches]).is_none() {
+    let sizes = token_count(&rows).and_then(|batch| Some((batch, token_count(&[batch, patches])?)));
+    let Some((batch, tokens)) = sizes else {
         bail!(
-            "image_position_ids must be for at most {MAX_TOKENS} patches, got {batch} x {patches}"
+            "{name} must be for at most {MAX_TOKENS} patches, got shape {:?}",
+            xy.dims()
         )
-    }
-    let xy = numbers(xy)?;
-    let is_id = |id: f64| id.fract() == 0. && (-1. ..=MAX_TOKENS as f64).contains(&id);
-    if let Some(got) = xy.iter().find(|&&id| !is_id(id)) {
-        bail!("image_position_ids must hold whole numbers from -1 to {MAX_TOKENS}, got {got}")
-    }
-    let along = |axis| xy.iter().skip(axis).step_by(2).map(|&id| id as i64);
-    let ids = along(1).chain(along(0)).collect();
+    };
+    let mut ids = host::filled(0, 2 * tokens)?;
+    host::read(xy, name, -1..=MAX_TOKENS as i64, |start, piece| {
+        for (index, &id) in (start..).zip(piece) {
+            ids[(1 - index % 2) * tokens + index / 2] = id;
+        }
+    })?;
     Ok(PatchPositions {
         ids: Tensor::from_vec(ids, (2, batch, patches), &Device::Cpu)?,
         windows: None,

@@ -2,7 +2,7 @@
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::positions::Grid;
+use crate::positions::{Grid, host};
 
 /// Patches regrouped so that each attention window is one run of tokens, from
 /// [`Patches::windows`](crate::positions::Patches::windows).
@@ -29,42 +29,57 @@ pub struct Windows {
     boundaries: Vec<usize>,
 }
 
+/// The windows of a grid of merged blocks, each as the `[frame, row, column]` of its blocks.
+pub(super) fn blocks_by_window(
+    blocks: Grid,
+    side: usize,
+) -> impl Iterator<Item = impl Iterator<Item = [usize; 3]>> {
+    let (rows, columns) = (blocks.rows(), blocks.columns());
+    windows_of(blocks, side)
+        .cells()
+        .map(move |[frame, down, across]| {
+            let (top, left) = (down * side, across * side);
+            let window = Grid::image(side.min(rows - top), side.min(columns - left));
+            (window.cells()).map(move |[_, row, column]| [frame, top + row, left + column])
+        })
+}
+
+fn windows_of(blocks: Grid, side: usize) -> Grid {
+    let (rows, columns) = (blocks.rows(), blocks.columns());
+    Grid::video(blocks.frames(), rows.div_ceil(side), columns.div_ceil(side))
+}
+
 impl Windows {
-    /// `ids` are those of `grids` in merged order, and `side` is a window's width in blocks.
-    pub(super) fn new(
-        ids: &Tensor,
-        grids: &[Grid],
-        merge_size: usize,
-        side: usize,
-    ) -> Result<Self> {
-        let mut order = Vec::new();
-        let mut patch_order = Vec::new();
-        let mut boundaries = vec![0];
+    /// `ids` are those of `grids` in window order, and `side` is a window's width in blocks.
+    pub(super) fn new(ids: Tensor, grids: &[Grid], merge_size: usize, side: usize) -> Result<Self> {
+        let (mut block_count, mut window_count) = (0, 0);
         for grid in grids {
             let blocks = grid.merged(merge_size)?;
-            let (rows, columns) = (blocks.rows(), blocks.columns());
-            let (first_block, block_len) = (order.len(), merge_size * merge_size);
-            let windows = Grid::video(blocks.frames(), rows.div_ceil(side), columns.div_ceil(side));
-            for [frame, window_row, window_column] in windows.cells() {
-                let (top, left) = (window_row * side, window_column * side);
-                let window = Grid::image(side.min(rows - top), side.min(columns - left));
-                for [_, row, column] in window.cells() {
-                    let block = first_block + (frame * rows + top + row) * columns + left + column;
-                    order.push(block as u32);
-                    patch_order.extend((0..block_len).map(|i| (block * block_len + i) as u32));
-                }
-                boundaries.push(patch_order.len());
+            block_count += blocks.len();
+            window_count += windows_of(blocks, side).len();
+        }
+        let mut order = host::with_capacity(block_count)?;
+        let mut boundaries = host::with_capacity(window_count + 1)?;
+        boundaries.push(0);
+        for grid in grids {
+            let (blocks, first) = (grid.merged(merge_size)?, order.len());
+            let index = |[frame, row, column]: [usize; 3]| {
+                (first + (frame * blocks.rows() + row) * blocks.columns() + column) as u32
+            };
+            for window in blocks_by_window(blocks, side) {
+                order.extend(window.map(index));
+                boundaries.push(order.len() * merge_size * merge_size);
             }
         }
 
-        let mut inverse = vec![0; order.len()];
+        let mut inverse = host::filled(0, block_count)?;
         for (place, &block) in order.iter().enumerate() {
             inverse[block as usize] = place as u32;
         }
         Ok(Self {
-            ids: ids.index_select(&Tensor::new(patch_order, &Device::Cpu)?, 2)?,
-            block_order: Tensor::new(order, &Device::Cpu)?,
-            inverse_block_order: Tensor::new(inverse, &Device::Cpu)?,
+            ids,
+            block_order: Tensor::from_vec(order, block_count, &Device::Cpu)?,
+            inverse_block_order: Tensor::from_vec(inverse, block_count, &Device::Cpu)?,
             boundaries,
         })
     }

@@ -2,13 +2,14 @@
 
 use candle_core::{Result, Tensor, bail};
 
+use super::batch::{Batch, Sample};
 use super::kinds::{self, Kind};
-use super::next::{NextId, PromptPositions};
+use super::next::{IdForm, NextId, PromptPositions};
 use super::spans::{Media, Spans};
-use super::walk::{Batch, Sample};
+use crate::models::numbering::recipe::{Recipe, Vision};
 use crate::positions::Grid;
-use crate::positions::host::{MAX_TOKENS, Matrix, numbers};
-use crate::positions::recipe::{PromptRecipe, Recipe, Vision};
+use crate::positions::host::{self, MAX_ROWS, MAX_TOKENS};
+use crate::positions::numbering::wrong_call;
 
 /// A batch of prompts on its way to ids, from
 /// [`Numbering::prompt`](crate::positions::Numbering::prompt).
@@ -57,8 +58,8 @@ impl Prompt {
     }
 
     /// The duration of one frame of each video's grid: the processor's `second_per_grid_ts` or
-    /// `video_second_per_grid`. Only models with a clock read it. The Omni models need it, and in
-    /// Qwen2.5-VL a frame lasts one second without it, as in transformers.
+    /// `video_second_per_grid`. The Omni models need it for every video, and Qwen2.5-VL for one of
+    /// several frames. Other models ignore it.
     pub fn with_seconds_per_frame(mut self, seconds: impl Into<Vec<f32>>) -> Self {
         self.media.seconds_per_frame = Some(seconds.into());
         self
@@ -80,86 +81,87 @@ impl Prompt {
     /// Builds the ids. Each run of placeholders must match its grid, and every grid must be used.
     pub fn positions(&self) -> Result<PromptPositions> {
         let Recipe::Prompt(recipe) = self.recipe else {
-            return Err(self.recipe.wrong_call(self.model, "prompt"));
+            return Err(wrong_call(self.recipe, self.model, "prompt"));
         };
-        let ids = Matrix::per_token(&self.input_ids, "input_ids", u32::MAX)?;
-        let kinds = kinds::of_mask(self.attention_mask.as_ref(), &ids, "input_ids")?;
-        let mut batch = Batch::of_rows(kinds, ids.rows, ids.columns);
-        if let Some(cu_seqlens) = &self.cu_seqlens {
-            batch.samples = packed_samples(cu_seqlens, &batch)?;
-        }
-        self.start(&mut batch.samples, recipe.first_id)?;
-        let spans = self.find_media(recipe, &ids.values, &mut batch)?;
-        batch.number(recipe.form(), spans, self.model)
-    }
-
-    fn start(&self, samples: &mut [Sample], first_id: u32) -> Result<()> {
-        let fresh = vec![NextId::new(first_id.into()); samples.len()];
-        let first_ids = self.first_ids.as_ref().unwrap_or(&fresh);
-        if first_ids.len() != samples.len() {
-            let (samples, got) = (samples.len(), first_ids.len());
-            bail!("first_ids must have one entry for each of the {samples} samples, got {got}")
-        }
-        for (sample, &first) in samples.iter_mut().zip(first_ids) {
-            sample.first = first;
-        }
-        Ok(())
-    }
-
-    /// Marks the placeholders in `batch`, and gives what they stand for.
-    fn find_media(&self, recipe: PromptRecipe, ids: &[u32], batch: &mut Batch) -> Result<Spans> {
         let grids = self.media.images.len() + self.media.videos.len();
-        match recipe.vision {
+        let media = match recipe.vision {
             Vision::None if grids > 0 => bail!(
                 "the config of {} is of a text model, which takes no images or video, got {grids} \
                  grids. If it is a part of a larger model, read that model's whole config.json",
                 self.model
             ),
-            Vision::None | Vision::AsText => Ok(Spans::default()),
-            Vision::Blocks {
-                placeholders,
-                merge_size,
-                video,
-            } => {
-                for Sample { tokens, .. } in &batch.samples {
-                    placeholders.mark(&ids[tokens.clone()], &mut batch.kinds[tokens.clone()]);
-                }
-                if let Some(sound) = recipe.sound() {
-                    kinds::mark_sound(sound, ids, &mut batch.kinds);
-                }
-                Spans::new(&self.media, merge_size, video, &batch.kinds)
+            Vision::None | Vision::AsText => None,
+            Vision::Blocks(media) => Some(media),
+        };
+        let shape = host::matrix_dims(&self.input_ids, "input_ids", "[batch, tokens]")?;
+        let tokens = media.map(|media| media.tokens);
+        let mut kinds = kinds::label(&self.input_ids, self.attention_mask.as_ref(), tokens)?;
+        let bounds = match &self.cu_seqlens {
+            Some(cu_seqlens) => packed_bounds(cu_seqlens, shape, &kinds)?,
+            None => host::collect(shape.0 + 1, (0..=shape.0).map(|row| row * shape.1))?,
+        };
+        let samples = self.samples(&bounds, recipe.first_id)?;
+        if tokens.is_some_and(|tokens| tokens.video_start.is_some()) {
+            for sample in &samples {
+                kinds::resolve_video_markers(&mut kinds[sample.tokens.clone()]);
             }
         }
+        let spans = media.map(|media| Spans::new(&self.media, media, &kinds));
+        let spans = spans.transpose()?.unwrap_or_default();
+        let batch = Batch {
+            kinds,
+            shape,
+            samples,
+        };
+        batch.number(IdForm::of(recipe), spans, self.model)
+    }
+
+    /// The samples that lie between these tokens.
+    fn samples(&self, bounds: &[usize], first_id: u32) -> Result<Vec<Sample>> {
+        let count = bounds.len() - 1;
+        if let Some(got) = (self.first_ids.as_ref().map(Vec::len)).filter(|&got| got != count) {
+            bail!("first_ids must have one entry for each of the {count} samples, got {got}")
+        }
+        let sample = |index: usize| Sample {
+            tokens: bounds[index]..bounds[index + 1],
+            first: (self.first_ids.as_ref()).map_or(NextId::new(first_id.into()), |ids| ids[index]),
+        };
+        host::collect(count, (0..count).map(sample))
     }
 }
 
-fn packed_samples(cu_seqlens: &Tensor, batch: &Batch) -> Result<Vec<Sample>> {
-    let (rows, tokens) = batch.shape;
+/// The token at which each packed sample starts, and then the end of the last.
+fn packed_bounds(cu_seqlens: &Tensor, shape: (usize, usize), kinds: &[Kind]) -> Result<Vec<usize>> {
+    let (rows, tokens) = shape;
     if rows != 1 {
         bail!(
             "cu_seqlens divides one row, so input_ids must be [1, tokens], got [{rows}, {tokens}]"
         )
     }
-    if !matches!(cu_seqlens.dims(), [1..=MAX_TOKENS]) {
-        let got = cu_seqlens.dims();
-        bail!("cu_seqlens must have shape [samples + 1], of at most {MAX_TOKENS}, got {got:?}")
+    let got = cu_seqlens.dims();
+    if !matches!(got, &[entries] if (1..=MAX_ROWS + 1).contains(&entries)) {
+        bail!(
+            "cu_seqlens must have shape [samples + 1], for at most {MAX_ROWS} samples, got {got:?}"
+        )
     }
-    let bounds = numbers(cu_seqlens)?;
-    if bounds[0] != 0. {
+    let mut bounds = host::with_capacity(got[0])?;
+    host::read(
+        cu_seqlens,
+        "cu_seqlens",
+        0..=MAX_TOKENS as i64,
+        |_, piece| bounds.extend(piece.iter().map(|&token| token as usize)),
+    )?;
+    if bounds[0] != 0 {
         bail!("cu_seqlens must start at 0, got {}", bounds[0])
     }
-    let is_sample = |pair: &[f64]| pair[0] <= pair[1] && pair[1].fract() == 0.;
-    if let Some(bad) = bounds.windows(2).find(|pair| !is_sample(pair)) {
-        let (before, got) = (bad[0], bad[1]);
-        bail!("cu_seqlens must hold whole numbers that never fall, got {got} after {before}")
+    if let Some(&[before, got]) = bounds.windows(2).find(|pair| pair[0] > pair[1]) {
+        bail!("cu_seqlens must never fall, got {got} after {before}")
     }
     let end = bounds[bounds.len() - 1];
-    let rest = batch.kinds.get(end as usize..);
-    if !rest.is_some_and(|rest| rest.iter().all(|&kind| kind == Kind::Padding)) {
+    if !(kinds.get(end..)).is_some_and(|rest| rest.iter().all(|&kind| kind == Kind::Padding)) {
         bail!(
             "cu_seqlens must end at the {tokens} tokens of input_ids or in their padding, got {end}"
         )
     }
-    let sample = |pair: &[f64]| Sample::new(pair[0] as usize..pair[1] as usize);
-    Ok(bounds.windows(2).map(sample).collect())
+    Ok(bounds)
 }

@@ -5,8 +5,27 @@ use std::ops::Range;
 use candle_core::{Device, Result, Tensor, WithDType, bail};
 
 use super::spans::{MAX_STEP, count_up};
-use crate::positions::host::{MAX_TOKENS, token_count};
-use crate::positions::recipe::IdForm;
+use crate::models::numbering::recipe::{PromptRecipe, Video, Vision};
+use crate::positions::host::{self, MAX_TOKENS, token_count};
+
+/// The form of a decoder's ids.
+#[derive(Clone, Copy, Debug)]
+pub struct IdForm {
+    pub axes: usize,
+    /// Whether they are f32, and not i64.
+    pub is_fractional: bool,
+}
+
+impl IdForm {
+    pub fn of(recipe: PromptRecipe) -> Self {
+        let is_fractional = matches!(recipe.vision, Vision::Blocks(media)
+            if matches!(media.video, Video::WithAudio { is_fractional: true, .. }));
+        Self {
+            axes: recipe.axes,
+            is_fractional,
+        }
+    }
+}
 
 /// Where the ids of one sequence go on. It is all that a request has to keep.
 ///
@@ -16,7 +35,7 @@ use crate::positions::recipe::IdForm;
 pub struct NextId {
     /// The id of more prompt.
     pub(super) text: f64,
-    /// One past the largest id so far. It is larger than `text` only soon after a video with sound.
+    /// One past the largest id so far. It is larger than `text` only soon after a video with audio.
     pub(super) generated: f64,
 }
 
@@ -113,10 +132,10 @@ pub fn decode_ids(form: IdForm, next_ids: &[NextId], steps: Range<usize>) -> Res
 }
 
 fn generated<T: WithDType>(axes: usize, rows: &[NextId], steps: Range<usize>) -> Result<Tensor> {
-    let mut ids = vec![T::zero(); rows.len() * steps.len()];
-    for (ids, next) in ids.chunks_mut(steps.len().max(1)).zip(rows) {
+    let mut ids = host::filled(T::zero(), axes * rows.len() * steps.len())?;
+    for (ids, next) in ids.chunks_mut(steps.len().max(1)).zip(rows.iter().cycle()) {
         count_up(next.after(steps.start).get(), ids);
     }
     let shape = (axes, rows.len(), steps.len());
-    Tensor::from_vec(ids.repeat(axes), shape, &Device::Cpu)
+    Tensor::from_vec(ids, shape, &Device::Cpu)
 }

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use candle_core::{Result, WithDType, bail};
 
 use super::kinds::{self, Kind};
-use crate::positions::Grid;
-use crate::positions::recipe::{Sound, Video};
+use crate::models::numbering::recipe::{MediaRecipe, Video};
+use crate::positions::{Grid, host};
 
 /// The most that a video's length or a decoding step may add to an id.
 pub const MAX_STEP: u32 = u32::MAX;
@@ -33,7 +33,7 @@ enum Time {
     Diagonal,
     /// The frame's number times each factor in turn. transformers multiplies in f32 and then
     /// truncates, and another precision or order can land on the other side of a whole number.
-    Clock {
+    Timestamps {
         factors: [f32; 2],
         is_fractional: bool,
     },
@@ -50,7 +50,7 @@ impl Span {
         match self.time {
             Time::Counted => [frame as f64, 0., 0.],
             Time::Diagonal => [(frame * self.grid.rows().max(self.grid.columns())) as f64; 3],
-            Time::Clock {
+            Time::Timestamps {
                 factors: [first, second],
                 is_fractional,
             } => {
@@ -99,24 +99,27 @@ pub fn count_up<T: WithDType>(first: f64, ids: &mut [T]) {
 pub struct Spans {
     images: VecDeque<Span>,
     videos: VecDeque<Span>,
-    pub sound: Option<Sound>,
+    pub video: Option<Video>,
 }
 
 impl Spans {
     /// Checks the grids, and that together they take the placeholders among `kinds`.
-    pub fn new(media: &Media, merge_size: usize, rule: Video, kinds: &[Kind]) -> Result<Self> {
-        let seconds = seconds_per_frame(media, rule)?;
-        let images = (media.images.iter()).map(|&grid| image(grid, merge_size, rule));
-        let videos = (media.videos.iter().zip(seconds))
-            .map(|(&grid, seconds)| video(grid, merge_size, rule, seconds));
-        let spans = Self {
-            images: images.collect::<Result<_>>()?,
-            videos: videos.collect::<Result<_>>()?,
-            sound: match rule {
-                Video::WithSound(sound) => Some(sound),
-                _ => None,
-            },
+    pub fn new(media: &Media, recipe: MediaRecipe, kinds: &[Kind]) -> Result<Self> {
+        let seconds = seconds_per_frame(media, recipe.video)?;
+        let mut spans = Self {
+            images: host::with_capacity(media.images.len())?.into(),
+            videos: host::with_capacity(media.videos.len())?.into(),
+            video: Some(recipe.video),
         };
+        for &grid in &media.images {
+            spans.images.push_back(image(grid, recipe)?);
+        }
+        for (index, &grid) in media.videos.iter().enumerate() {
+            // Without them no time id depends on a frame's duration.
+            let seconds = seconds.map_or(1., |seconds| seconds[index]);
+            spans.videos.push_back(video(grid, recipe, seconds)?);
+        }
+        let merge_size = recipe.merge_size;
         for (name, kind, spans) in [
             ("image", Kind::Image, &spans.images),
             ("video", Kind::Video, &spans.videos),
@@ -148,14 +151,14 @@ impl Spans {
     }
 }
 
-fn image(grid: Grid, merge_size: usize, rule: Video) -> Result<Span> {
-    let mut grid = grid.merged(merge_size)?;
-    let time = match rule {
+fn image(grid: Grid, recipe: MediaRecipe) -> Result<Span> {
+    let mut grid = grid.merged(recipe.merge_size)?;
+    let time = match recipe.video {
         Video::Diagonal => {
             grid = Grid::video(grid.frames(), grid.rows(), grid.columns() + 1);
             Time::Diagonal
         }
-        Video::WithSound(sound) => clock(sound, 1.),
+        Video::WithAudio { .. } => timestamps(recipe, grid.frames(), 1.)?,
         _ => Time::Counted,
     };
     Ok(Span {
@@ -165,82 +168,67 @@ fn image(grid: Grid, merge_size: usize, rule: Video) -> Result<Span> {
     })
 }
 
-fn video(grid: Grid, merge_size: usize, rule: Video, seconds: f32) -> Result<Span> {
-    let mut span = image(grid, merge_size, rule)?;
+fn video(grid: Grid, recipe: MediaRecipe, seconds: f32) -> Result<Span> {
+    let mut span = image(grid, recipe)?;
     let (frames, rows, columns) = (grid.frames(), span.grid.rows(), span.grid.columns());
-    match rule {
+    match recipe.video {
         Video::Diagonal => {}
         Video::Frames => (span.runs, span.grid) = (frames, Grid::image(rows, columns)),
-        Video::Counted { merged_frames } => {
-            if frames % merged_frames != 0 {
+        Video::Counted => {
+            let merged = recipe.temporal_merge_size;
+            if frames % merged != 0 {
                 bail!(
-                    "a video's frames must be a multiple of temporal_merge_size {merged_frames}, \
-                     got {grid}"
+                    "a video's frames must be a multiple of temporal_merge_size {merged}, got {grid}"
                 )
             }
-            span.grid = Grid::video(frames / merged_frames, rows, columns);
+            span.grid = Grid::video(frames / merged, rows, columns);
         }
-        Video::Clocked { tokens_per_second } => {
-            check_duration(frames, seconds, "tokens_per_second", tokens_per_second)?;
-            span.time = Time::Clock {
-                factors: [tokens_per_second * seconds, 1.],
-                is_fractional: false,
-            };
-        }
-        Video::WithSound(sound) => {
-            let rate = sound.ids_per_second;
-            check_duration(frames, seconds, "position_id_per_seconds", rate)?;
-            span.time = clock(sound, seconds);
+        Video::Timestamped | Video::WithAudio { .. } => {
+            span.time = timestamps(recipe, frames, seconds)?
         }
     }
     Ok(span)
 }
 
-fn clock(sound: Sound, seconds: f32) -> Time {
-    Time::Clock {
-        factors: [seconds, sound.ids_per_second],
-        is_fractional: sound.is_fractional,
+fn timestamps(recipe: MediaRecipe, frames: usize, seconds: f32) -> Result<Time> {
+    let (key, rate) = recipe.ids_per_second;
+    if !(seconds.is_finite() && seconds > 0.) {
+        bail!("seconds_per_frame must be finite and positive, got {seconds:?}")
     }
-}
-
-/// One duration for each video. Only a rule with a clock looks at those that are given.
-fn seconds_per_frame(media: &Media, rule: Video) -> Result<Vec<f32>> {
-    let videos = media.videos.len();
-    if let Video::Clocked { tokens_per_second } = rule {
-        check_positive("tokens_per_second", tokens_per_second)?;
-    }
-    match (rule, &media.seconds_per_frame) {
-        (Video::Clocked { .. } | Video::WithSound(_), Some(seconds)) => {
-            if seconds.len() != videos {
-                let got = seconds.len();
-                bail!(
-                    "seconds_per_frame must have one entry for each of the {videos} videos, got {got}"
-                )
-            }
-            Ok(seconds.clone())
-        }
-        (Video::WithSound(_), None) if videos > 0 => bail!(
-            "this model times a video by the clock, so seconds_per_frame must have the processor's \
-             video_second_per_grid for each of the {videos} videos, got none"
-        ),
-        _ => Ok(vec![1.; videos]),
-    }
-}
-
-fn check_duration(frames: usize, seconds: f32, rate_name: &str, rate: f32) -> Result<()> {
-    check_positive("seconds_per_frame", seconds)?;
     if frames as f32 * seconds * rate > MAX_STEP as f32 {
         bail!(
             "a video must span at most {MAX_STEP} ids, got {frames} frames at seconds_per_frame \
-             {seconds:?} and {rate_name} {rate:?}"
+             {seconds:?} and {key} {rate:?}"
         )
     }
-    Ok(())
+    let (factors, is_fractional) = match recipe.video {
+        Video::WithAudio { is_fractional, .. } => ([seconds, rate], is_fractional),
+        _ => ([rate * seconds, 1.], false),
+    };
+    Ok(Time::Timestamps {
+        factors,
+        is_fractional,
+    })
 }
 
-fn check_positive(name: &str, value: f32) -> Result<()> {
-    if !(value.is_finite() && value > 0.) {
-        bail!("{name} must be finite and positive, got {value:?}")
+/// One duration for each video, in a model whose time ids follow timestamps.
+fn seconds_per_frame(media: &Media, rule: Video) -> Result<Option<&[f32]>> {
+    let (videos, has_frames) = (&media.videos, |grid: &Grid| grid.frames() > 1);
+    let (tensor, is_needed) = match rule {
+        Video::Timestamped => ("second_per_grid_ts", videos.iter().any(has_frames)),
+        Video::WithAudio { .. } => ("video_second_per_grid", !videos.is_empty()),
+        _ => return Ok(None),
+    };
+    let videos = videos.len();
+    match media.seconds_per_frame.as_deref() {
+        None if is_needed => bail!(
+            "this model's time ids follow a video's timestamps, so give the processor's {tensor} \
+             for each of the {videos} videos to Prompt::with_seconds_per_frame, got none"
+        ),
+        Some(seconds) if seconds.len() != videos => bail!(
+            "seconds_per_frame must have one entry for each of the {videos} videos, got {}",
+            seconds.len()
+        ),
+        seconds => Ok(seconds),
     }
-    Ok(())
 }

@@ -4,11 +4,11 @@ use crate::error::{Result, bail};
 
 use super::places::Places;
 use crate::config::field::Field;
-use crate::config::json::section::Section;
-use crate::config::report::{Origin, Setting};
+use crate::config::section::Section;
 use crate::config::value::quote;
 use crate::models::numbering::Rule;
 use crate::models::numbering::keys::{SPELLINGS, VISION_KEYS};
+use crate::{Origin, Setting};
 
 /// The key that borrows another model's rule.
 pub const MODEL_TYPE: &str = "model_type";
@@ -18,18 +18,18 @@ const MAX_SIZE: usize = 1 << 16;
 
 const HOW_TO_STATE: &str = "ConfigReader::numbering_key";
 
-pub struct Keys<'a> {
+/// Each getter gives `None` for a key that the rule does not read.
+pub struct RuleValues<'a> {
     /// The rule's keys that have a value.
     chosen: Vec<(&'static str, Field<'a>)>,
 }
 
-impl<'a> Keys<'a> {
+impl<'a> RuleValues<'a> {
     /// `stated` holds the caller's own values.
     pub fn new(places: &Places<'a>, stated: Section<'a>, rule: &Rule, model: &str) -> Result<Self> {
-        let names = || rule.keys.iter().map(|&(key, _)| key).chain(rule.switch);
-        let is_read = |key: &str| key == MODEL_TYPE || names().any(|name| name == key);
+        let is_read = |key: &str| key == MODEL_TYPE || rule.reads(key);
         if let Some(idle) = stated.object.keys().find(|key| !is_read(key)) {
-            let read: Vec<_> = names().chain([MODEL_TYPE]).collect();
+            let read: Vec<_> = rule.names().chain([MODEL_TYPE]).collect();
             let (read, got) = (read.join(", "), stated.path_of(idle));
             bail!("a key for the ids of {model} must be one of {read}, got {got}")
         }
@@ -49,7 +49,7 @@ impl<'a> Keys<'a> {
             }
         }
         if !missing.is_empty() {
-            bail!(
+            bail!(ChoiceNeeded:
                 "the ids of {model} need {}, which this file does not give: state each with \
                  {HOW_TO_STATE}",
                 missing.join(", ")
@@ -62,54 +62,62 @@ impl<'a> Keys<'a> {
         Ok(Self { chosen })
     }
 
-    pub fn optional(&self, key: &str) -> Option<&Field<'a>> {
+    pub fn get(&self, key: &str) -> Option<&Field<'a>> {
         let found = self.chosen.iter().find(|(name, _)| *name == key);
         found.map(|(_, field)| field)
     }
 
-    pub fn field(&self, key: &str) -> Result<&Field<'a>> {
-        match self.optional(key) {
-            Some(field) => Ok(field),
-            None => bail!("{key} is missing from the keys of its rule"),
-        }
+    fn read<T>(&self, key: &str, read: impl Fn(&Field) -> Result<T>) -> Result<Option<T>> {
+        self.get(key).map(read).transpose()
     }
 
-    pub fn size(&self, key: &str) -> Result<usize> {
-        self.field(key)?.whole(1, MAX_SIZE)
+    pub fn size(&self, key: &str) -> Result<Option<usize>> {
+        self.read(key, |field| field.whole(1, MAX_SIZE))
     }
 
-    pub fn count(&self, key: &str) -> Result<usize> {
-        self.field(key)?.whole(0, MAX_SIZE)
+    pub fn count(&self, key: &str) -> Result<Option<usize>> {
+        self.read(key, |field| field.whole(0, MAX_SIZE))
+    }
+
+    /// How many times a `part` of this many pixels fits in a size, which must be at least once.
+    pub fn times(&self, key: &str, pixels: usize, part: &str) -> Result<Option<usize>> {
+        self.read(key, |field| match field.whole(1, MAX_SIZE)? / pixels {
+            0 => Err(field.must_be(format_args!("at least the {pixels} pixels of {part}"))),
+            times => Ok(times),
+        })
     }
 
     /// A height and a width, which one number may give.
-    pub fn sides(&self, key: &str) -> Result<[usize; 2]> {
-        let field = self.field(key)?;
-        if !field.value.is_array() {
-            return Ok([self.size(key)?; 2]);
-        }
-        let sides = field.list(2, |side| side.whole(1, MAX_SIZE))?;
-        (sides.try_into()).map_err(|_| field.must_be("one size, or a height and a width"))
+    pub fn sides(&self, key: &str) -> Result<Option<[usize; 2]>> {
+        self.read(key, |field| {
+            if !field.value.is_array() {
+                return Ok([field.whole(1, MAX_SIZE)?; 2]);
+            }
+            let sides = field.list(2, |side| side.whole(1, MAX_SIZE))?;
+            (sides.try_into()).map_err(|_| field.must_be("one size, or a height and a width"))
+        })
     }
 
     /// Ids for each second.
-    pub fn rate(&self, key: &str) -> Result<f32> {
-        let field = self.field(key)?;
-        let rate = Some(field.positive()? as f32).filter(|rate| rate.is_normal());
-        rate.ok_or_else(|| field.must_be("within the range of an f32"))
+    pub fn rate(&self, key: &str) -> Result<Option<f32>> {
+        self.read(key, |field| {
+            let rate = Some(field.positive()? as f32).filter(|rate| rate.is_normal());
+            rate.ok_or_else(|| field.must_be("within the range of an f32"))
+        })
     }
 
     /// A token's id, which no other of the rule's tokens may have.
-    pub fn token(&self, key: &str) -> Result<u32> {
-        let field = self.field(key)?;
-        let id = field.whole(0, u32::MAX as usize)?;
-        for (name, other) in &self.chosen {
-            if is_token(name) && *name != key && other.holds(&field.value) {
-                let other = &other.path;
-                return Err(field.error(format_args!("and {other} must differ, got {id} for both")));
+    pub fn token(&self, key: &str) -> Result<Option<u32>> {
+        self.read(key, |field| {
+            let id = field.whole(0, u32::MAX as usize)?;
+            for (name, other) in &self.chosen {
+                if is_token(name) && *name != key && other.holds(&field.value) {
+                    let complaint = format!("and {} must differ, got {id} for both", other.path);
+                    return Err(field.error(complaint));
+                }
             }
-        }
-        Ok(id as u32)
+            Ok(id as u32)
+        })
     }
 
     pub fn into_settings(self) -> Vec<Setting> {
@@ -148,7 +156,7 @@ fn find<'a>(
     }
     let is_default = |field: &Field| default.as_ref().is_some_and(|d| d.holds(&field.value));
     if let Some(stray) = elsewhere.filter(|field| !is_default(field)) {
-        bail!(
+        bail!(ChoiceNeeded:
             "{key} is missing where this model looks for it, while {} is {}: state the right value \
              with {HOW_TO_STATE}",
             stray.path,
@@ -173,7 +181,7 @@ fn agreed<'a>(sections: &[Section<'a>], key: &'static str) -> Result<Option<Fiel
         return Ok(None);
     };
     if let Some(other) = fields.find(|other| !other.holds(&first.value)) {
-        bail!(
+        bail!(ChoiceNeeded:
             "{} and {} must agree, got {} and {}: state the right {key} with {HOW_TO_STATE}",
             first.path,
             other.path,

@@ -9,9 +9,10 @@ use std::ops::Range;
 use candle_core::{Device, Error, Result, Tensor, WithDType};
 
 use super::kinds::{self, Kind};
-use super::next::{NextId, PromptPositions};
+use super::next::{IdForm, NextId, PromptPositions};
 use super::spans::{Span, Spans, count_up};
-use crate::positions::recipe::IdForm;
+use crate::models::numbering::recipe::Video;
+use crate::positions::host;
 
 /// Labelled tokens, and the samples that they make up.
 pub struct Batch {
@@ -27,34 +28,12 @@ pub struct Sample {
     pub first: NextId,
 }
 
-impl Sample {
-    pub fn new(tokens: Range<usize>) -> Self {
-        let first = NextId::new(0.);
-        Self { tokens, first }
-    }
-}
-
 impl Batch {
-    pub fn of_rows(kinds: Vec<Kind>, rows: usize, columns: usize) -> Self {
-        let sample = |row| Sample::new(row * columns..(row + 1) * columns);
-        Self {
-            kinds,
-            shape: (rows, columns),
-            samples: (0..rows).map(sample).collect(),
-        }
-    }
-
-    /// The number of tokens in each sample, without its padding.
-    pub fn lengths(&self) -> impl Iterator<Item = usize> {
-        let samples = self.samples.iter().map(|s| &self.kinds[s.tokens.clone()]);
-        samples.map(|kinds| kinds.len() - kinds::count(kinds, Kind::Padding))
-    }
-
-    /// Errors call the rule `rule`.
-    pub fn number(&self, form: IdForm, spans: Spans, rule: &str) -> Result<PromptPositions> {
+    /// `model` is for errors.
+    pub fn number(&self, form: IdForm, spans: Spans, model: &str) -> Result<PromptPositions> {
         match form.is_fractional {
-            true => self.number_as::<f32>(form, spans, rule),
-            false => self.number_as::<i64>(form, spans, rule),
+            true => self.number_as::<f32>(form, spans, model),
+            false => self.number_as::<i64>(form, spans, model),
         }
     }
 
@@ -62,38 +41,41 @@ impl Batch {
         &self,
         form: IdForm,
         mut spans: Spans,
-        rule: &str,
+        model: &str,
     ) -> Result<PromptPositions> {
         let (rows, columns) = self.shape;
-        let mut ids = vec![T::zero(); form.axes * self.kinds.len()];
-        let mut next_ids = Vec::with_capacity(self.samples.len());
-        for (sample, length) in self.samples.iter().zip(self.lengths()) {
+        let mut ids = host::filled(T::zero(), form.axes * self.kinds.len())?;
+        let mut next_ids = host::with_capacity(self.samples.len())?;
+        for sample in &self.samples {
             sample.first.check(form, "first_ids")?;
             let padded = &self.kinds[sample.tokens.clone()];
+            let length = padded.len() - kinds::count(padded, Kind::Padding);
             let is_kept = |kind: Kind| kind != Kind::Padding;
             let kinds: Cow<[Kind]> = match length == padded.len() {
                 true => padded.into(),
-                false => padded.iter().copied().filter(|&k| is_kept(k)).collect(),
+                false => {
+                    host::collect(length, padded.iter().copied().filter(|&k| is_kept(k)))?.into()
+                }
             };
             let axes = ids.chunks_mut(self.kinds.len().max(1));
-            let mut walk = Walk {
+            let mut cursor = Cursor {
                 kinds: &kinds,
                 axes: axes.map(|ids| &mut ids[sample.tokens.clone()]).collect(),
                 at: 0,
                 next: sample.first,
             };
-            if let Err(complaint) = walk.run(&mut spans) {
+            if let Err(complaint) = cursor.run(&mut spans) {
                 let mut kept = sample.tokens.clone().filter(|&i| is_kept(self.kinds[i]));
-                let token = kept.nth(walk.at).unwrap_or_default();
+                let token = kept.nth(cursor.at).unwrap_or_default();
                 let (row, column) = (token / columns, token % columns);
                 return Err(Error::msg(format!(
-                    "the run of placeholders at [{row}, {column}] {complaint} in {rule}"
+                    "the run of placeholders at [{row}, {column}] {complaint} in {model}"
                 )));
             }
-            walk.next.check(form, "the ids of a prompt")?;
-            next_ids.push(walk.next);
+            cursor.next.check(form, "the ids of a prompt")?;
+            next_ids.push(cursor.next);
             if length < padded.len() {
-                for ids in walk.axes {
+                for ids in cursor.axes {
                     spread(ids, length, padded, is_kept, || T::zero());
                 }
             }
@@ -122,11 +104,11 @@ fn spread<T: Copy>(
     }
 }
 
-/// What is wrong with the run of placeholders at which a walk has stopped.
+/// What is wrong with the run of placeholders at which a cursor has stopped.
 type Complaint = String;
 
 /// One sample without its padding, on the way to being numbered.
-struct Walk<'a, T> {
+struct Cursor<'a, T> {
     kinds: &'a [Kind],
     axes: Vec<&'a mut [T]>,
     /// The first token that has no ids yet.
@@ -134,7 +116,7 @@ struct Walk<'a, T> {
     next: NextId,
 }
 
-impl<T: WithDType> Walk<'_, T> {
+impl<T: WithDType> Cursor<'_, T> {
     fn run(&mut self, spans: &mut Spans) -> std::result::Result<(), Complaint> {
         while let Some(&kind) = self.kinds.get(self.at) {
             if kind.counts_as_text() {
@@ -143,9 +125,11 @@ impl<T: WithDType> Walk<'_, T> {
             }
             let span = spans.next(kind).ok_or("has no grid")?;
             let follows_audio_start = self.kinds[..self.at].ends_with(&[Kind::AudioStart]);
-            match spans.sound {
-                Some(sound) if kind == Kind::Video && follows_audio_start => {
-                    self.video_with_sound(span, sound.markers_share_id)?
+            match spans.video {
+                Some(Video::WithAudio {
+                    markers_share_id, ..
+                }) if kind == Kind::Video && follows_audio_start => {
+                    self.video_with_audio(span, markers_share_id)?
                 }
                 _ => self.block(kind, span)?,
             }
@@ -173,7 +157,7 @@ impl<T: WithDType> Walk<'_, T> {
     fn block(&mut self, kind: Kind, span: Span) -> std::result::Result<(), Complaint> {
         let tokens = self.run_length(|other| other == kind);
         if kind == Kind::Video && self.kinds.get(self.at + tokens) == Some(&Kind::Audio) {
-            return Err("is mixed with sound, so it must follow audio_start_token_id".into());
+            return Err("is mixed with audio, so it must follow audio_start_token_id".into());
         }
         check_length(tokens, span)?;
         for (axis, ids) in self.axes.iter_mut().enumerate() {
@@ -184,7 +168,7 @@ impl<T: WithDType> Walk<'_, T> {
     }
 
     /// The two markers that open the video have been numbered as text.
-    fn video_with_sound(
+    fn video_with_audio(
         &mut self,
         span: Span,
         markers_share_id: bool,
@@ -192,12 +176,12 @@ impl<T: WithDType> Walk<'_, T> {
         let tokens = self.run_length(|kind| matches!(kind, Kind::Video | Kind::Audio));
         let (before, rest) = self.kinds.split_at(self.at);
         let (mixed, after) = rest.split_at(tokens);
-        let sounds = kinds::count(mixed, Kind::Audio);
-        check_length(tokens - sounds, span)?;
+        let audio_tokens = kinds::count(mixed, Kind::Audio);
+        check_length(tokens - audio_tokens, span)?;
         if !before.ends_with(&[Kind::Text, Kind::AudioStart])
             || !after.starts_with(&[Kind::Text; 2])
         {
-            return Err("is a video with sound, so it must have two markers at each end".into());
+            return Err("is a video with audio, so it must have two markers at each end".into());
         }
 
         if markers_share_id {
@@ -208,18 +192,18 @@ impl<T: WithDType> Walk<'_, T> {
         for (axis, ids) in self.axes.iter_mut().enumerate() {
             let ids = &mut ids[self.at..];
             span.write(axis, start, ids);
-            let mut sound = start + sounds as f64;
-            let earlier_sound = || {
-                sound -= 1.;
-                T::from_f64(sound)
+            let mut audio = start + audio_tokens as f64;
+            let earlier_audio = || {
+                audio -= 1.;
+                T::from_f64(audio)
             };
-            spread(ids, span.len(), mixed, |k| k == Kind::Video, earlier_sound);
+            spread(ids, span.len(), mixed, |k| k == Kind::Video, earlier_audio);
         }
         // Text goes on from whichever of the two ends the run, though the other may reach further.
-        let (video_end, sound_end) = (start + span.reach() + 1., start + sounds as f64);
-        self.advance(0, video_end.max(sound_end));
-        let ends_in_sound = mixed.ends_with(&[Kind::Audio]);
-        self.advance(tokens, if ends_in_sound { sound_end } else { video_end });
+        let (video_end, audio_end) = (start + span.reach() + 1., start + audio_tokens as f64);
+        self.advance(0, video_end.max(audio_end));
+        let ends_in_audio = mixed.ends_with(&[Kind::Audio]);
+        self.advance(tokens, if ends_in_audio { audio_end } else { video_end });
 
         if markers_share_id {
             self.text(1);
