@@ -200,21 +200,6 @@ impl<'a> Job<'a> {
         dims.to_vec().into()
     }
 
-    /// The source with a dimension for its heads, as its new tensor has. The job has been checked.
-    pub(super) fn split_source(&self, layout: HeadLayout) -> Result<Tensor> {
-        let (Some(heads), Some((width, outer))) = (self.heads, self.src.dims().split_last()) else {
-            return Ok(self.src.clone());
-        };
-        let split = self
-            .src
-            .reshape([outer, &[heads, width / heads]].concat())?;
-        match (layout, outer.len()) {
-            (HeadLayout::TokensFirst, _) => Ok(split),
-            (HeadLayout::HeadsFirst, 1) => split.unsqueeze(0)?.transpose(1, 2),
-            (HeadLayout::HeadsFirst, _) => split.transpose(1, 2),
-        }
-    }
-
     /// What errors call the destination.
     pub(super) fn destination_name(&self) -> String {
         match self.is_in_place() {

@@ -29,7 +29,7 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// The bytes that a second call allocates, when all that is set up once has been.
-fn bytes_allocated(call: impl Fn() -> Result<()>) -> Result<usize> {
+pub(super) fn bytes_allocated(call: impl Fn() -> Result<()>) -> Result<usize> {
     call()?;
     let before = ALLOCATED.get();
     call()?;

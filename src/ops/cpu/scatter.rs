@@ -36,24 +36,6 @@ impl Spacing {
 /// What vLLM packs into a run of its key cache.
 type Pack = [u8; 16];
 
-/// [`copy_heads`] from heads whose channels are all `step` apart.
-///
-/// # Safety
-///
-/// Both must be valid for the tile's tokens, heads and `head_dim`, and be equal or disjoint.
-pub(super) unsafe fn transfer<T: Copy>(
-    tile: Extent,
-    (from, step): (Heads<T>, usize),
-    to: (Heads<T>, Spacing),
-) {
-    let spacing = Spacing {
-        channel: step,
-        ..Spacing::adjacent(tile.head_dim)
-    };
-    // SAFETY: the contract is the same, and the source has one run.
-    unsafe { copy_heads(tile, (from, spacing), to) }
-}
-
 /// Copies a tile's heads from one spacing to another.
 ///
 /// # Safety
