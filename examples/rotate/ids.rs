@@ -6,13 +6,21 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Tensor};
 use candle_rope::positions::{Grid, Input, NextId, Numbering};
 
+use crate::tensor_file::TensorFile;
+
 pub type Tensors = HashMap<String, Tensor>;
 
 const DECODE_STEPS: usize = 3;
 const GRIDS: [&str; 2] = ["image_grid_thw", "video_grid_thw"];
+/// The names under which Gemma 4's processor gives ids of its own.
+const OWN_IDS: [&str; 3] = [
+    "image_position_ids",
+    "pixel_position_ids",
+    "video_position_ids",
+];
 
 /// Gives `position_ids`, and whatever else the kind of model has.
-pub fn build(numbering: &Numbering, input: &Tensors) -> Result<Tensors> {
+pub fn build(numbering: &Numbering, input: &TensorFile) -> Result<Tensors> {
     let built = match numbering.input() {
         Input::Prompt => of_prompt(numbering, input)?,
         Input::Patches => of_patches(numbering, input)?,
@@ -26,10 +34,12 @@ pub fn build(numbering: &Numbering, input: &Tensors) -> Result<Tensors> {
 
 type Built = Vec<(&'static str, Tensor)>;
 
-fn of_prompt(numbering: &Numbering, input: &Tensors) -> Result<Built> {
-    let input_ids = input.get("input_ids");
-    let mut prompt = numbering.prompt(input_ids.context("a decoder needs input_ids")?);
-    if let Some(mask) = input.get("attention_mask") {
+fn of_prompt(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
+    let input_ids = input.get("input_ids")?;
+    let input_ids = input_ids.context("a decoder needs input_ids")?;
+    let (mask, cu_seqlens) = (input.get("attention_mask")?, input.get("cu_seqlens")?);
+    let mut prompt = numbering.prompt(&input_ids);
+    if let Some(mask) = &mask {
         prompt = prompt.with_attention_mask(mask);
     }
     if let Some(images) = grids(input, &GRIDS[..1])? {
@@ -39,14 +49,14 @@ fn of_prompt(numbering: &Numbering, input: &Tensors) -> Result<Built> {
         prompt = prompt.with_videos(videos);
     }
     if let Some((name, x)) = one_of(input, &["second_per_grid_ts", "video_second_per_grid"])? {
-        let seconds: Vec<_> = list(name, x)?.into_iter().map(|x| x as f32).collect();
+        let seconds: Vec<_> = list(name, &x)?.into_iter().map(|x| x as f32).collect();
         prompt = prompt.with_seconds_per_frame(seconds);
     }
-    if let Some(cu_seqlens) = input.get("cu_seqlens") {
+    if let Some(cu_seqlens) = &cu_seqlens {
         prompt = prompt.with_cu_seqlens(cu_seqlens);
     }
     if let Some((name, x)) = one_of(input, &["first_ids"])? {
-        let first_ids: Vec<_> = list(name, x)?.into_iter().map(NextId::new).collect();
+        let first_ids: Vec<_> = list(name, &x)?.into_iter().map(NextId::new).collect();
         prompt = prompt.with_first_ids(first_ids);
     }
     let positions = prompt.positions()?;
@@ -57,14 +67,19 @@ fn of_prompt(numbering: &Numbering, input: &Tensors) -> Result<Built> {
     ])
 }
 
-fn of_patches(numbering: &Numbering, input: &Tensors) -> Result<Built> {
-    let own_ids = one_of(input, &["image_position_ids", "pixel_position_ids"])?;
-    let positions = match (own_ids, grids(input, &GRIDS)?, input.get("image_sizes")) {
-        (Some((_, ids)), ..) => numbering.patches_at(ids)?,
+fn of_patches(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
+    let own_ids = match one_of(input, &OWN_IDS)? {
+        // The model runs each frame of `[videos, frames, patches, 2]` as an image.
+        Some(("video_position_ids", ids)) if ids.rank() == 4 => Some(ids.flatten_to(1)?),
+        other => other.map(|(_, ids)| ids),
+    };
+    let positions = match (own_ids, grids(input, &GRIDS)?, input.get("image_sizes")?) {
+        (Some(ids), ..) => numbering.patches_at(&ids)?,
         (_, Some(grids), _) => numbering.patches(grids)?,
-        (.., Some(sizes)) => numbering.patches(numbering.grids(sizes)?)?,
+        (.., Some(sizes)) => numbering.patches(numbering.grids(&sizes)?)?,
         _ => bail!(
-            "a vision tower needs image_grid_thw, video_grid_thw, image_sizes or image_position_ids"
+            "a vision tower needs image_grid_thw, video_grid_thw, image_sizes, image_position_ids \
+             or video_position_ids"
         ),
     };
     let mut built = vec![("position_ids", positions.ids().clone())];
@@ -77,10 +92,14 @@ fn of_patches(numbering: &Numbering, input: &Tensors) -> Result<Built> {
     Ok(built)
 }
 
-fn of_latents(numbering: &Numbering, input: &Tensors) -> Result<Built> {
+fn of_latents(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
     let grids = grids(input, &GRIDS)?;
     let grids = grids.context("a diffusion transformer needs image_grid_thw or video_grid_thw")?;
-    let stated = input.get("text_tokens").map(numbers).transpose()?;
+    let stated = input
+        .get("text_tokens")?
+        .as_ref()
+        .map(numbers)
+        .transpose()?;
     let positions = match stated.as_deref() {
         Some(&[count]) if count >= 0. && count.fract() == 0. => {
             numbering.latents(&grids, count as usize)?
@@ -100,20 +119,18 @@ fn of_latents(numbering: &Numbering, input: &Tensors) -> Result<Built> {
     Ok(vec![("position_ids", positions.ids().clone())])
 }
 
-fn grids(input: &Tensors, names: &[&'static str]) -> Result<Option<Vec<Grid>>> {
-    let read = |(name, tensor)| Grid::from_thw(tensor).context(name);
+fn grids(input: &TensorFile, names: &[&'static str]) -> Result<Option<Vec<Grid>>> {
+    let read = |(name, tensor)| Grid::from_thw(&tensor).context(name);
     one_of(input, names)?.map(read).transpose()
 }
 
 /// The tensor that has one of these names, which stand for the same thing.
-fn one_of<'a>(
-    input: &'a Tensors,
-    names: &[&'static str],
-) -> Result<Option<(&'static str, &'a Tensor)>> {
-    let mut found = (names.iter()).filter_map(|&name| Some((name, input.get(name)?)));
+fn one_of(input: &TensorFile, names: &[&'static str]) -> Result<Option<(&'static str, Tensor)>> {
+    let mut found = names.iter().filter(|name| input.has(name));
     match (found.next(), found.next()) {
-        (Some((a, _)), Some((b, _))) => bail!("it must have only one of {a} and {b}, got both"),
-        (only, _) => Ok(only),
+        (Some(a), Some(b)) => bail!("it must have only one of {a} and {b}, got both"),
+        (Some(&name), None) => Ok(input.get(name)?.map(|tensor| (name, tensor))),
+        (None, _) => Ok(None),
     }
 }
 
@@ -126,11 +143,6 @@ fn list(name: &str, tensor: &Tensor) -> Result<Vec<f64>> {
     numbers(tensor)
 }
 
-pub fn numbers(tensor: &Tensor) -> Result<Vec<f64>> {
-    let tensor = match tensor.dtype() {
-        // Candle's cast from this straight to f64 never returns.
-        DType::F8E4M3 => tensor.to_dtype(DType::F32)?,
-        _ => tensor.clone(),
-    };
+fn numbers(tensor: &Tensor) -> Result<Vec<f64>> {
     Ok(tensor.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?)
 }

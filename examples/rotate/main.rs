@@ -14,18 +14,24 @@ mod ids;
 mod numbering_flag;
 #[path = "../common/program.rs"]
 mod program;
+mod rotation;
+#[path = "../common/tensor_file.rs"]
+mod tensor_file;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use candle_core::{DType, Device, Tensor, safetensors};
+use anyhow::{Context, Result, ensure};
+use candle_core::safetensors;
 use candle_rope::positions::Numbering;
-use candle_rope::{LayerEmbeddings, Positions, RopeConfig, RotaryEmbedding};
 use clap::Parser;
 use config_flags::{ConfigFile, ConfigFlags, HINTS};
 use ids::Tensors;
 use numbering_flag::NumberingFlag;
+use tensor_file::TensorFile;
+
+/// Saving copies the ids, so this many take 1 GiB. The longest real prompts have a twentieth of it.
+const MAX_SAVED_IDS: usize = 1 << 26;
 
 /// Rotates the q and k of a safetensors file as a model would.
 #[derive(Parser)]
@@ -40,7 +46,7 @@ struct Args {
     #[arg(long, value_name = "IN")]
     input: PathBuf,
 
-    /// Where to save the rotated q and k, and any ids that were built
+    /// Where to save the rotated q and k, the query_scale of a decoder, and any ids that were built
     #[arg(long, value_name = "OUT")]
     output: PathBuf,
 
@@ -72,13 +78,13 @@ fn run(args: &Args) -> Result<()> {
     let file = ConfigFile::open(&args.config)?;
     let reader = args.numbering.apply(args.flags.reader()?)?;
     let path = args.input.display();
-    let input = safetensors::load(&args.input, &Device::Cpu);
+    let input = TensorFile::read(&args.input);
     let input = input.with_context(|| format!("cannot read {path}"));
-    let has = |name: &str| input.as_ref().is_ok_and(|input| input.contains_key(name));
+    let has = |name: &str| input.as_ref().is_ok_and(|input| input.has(name));
     // An empty input asks for nothing, so a fault of the config is the one to report.
     let has_tensors = input.as_ref().is_ok_and(|input| !input.is_empty());
     let wants_only_ids = has_tensors && !["position_ids", "q", "k"].into_iter().any(has);
-    let build_ids = |numbering: candle_core::Result<Numbering>, input: &Tensors| {
+    let build_ids = |numbering: candle_rope::Result<Numbering>, input: &TensorFile| {
         let built = (numbering.map_err(Into::into)).and_then(|rule| ids::build(&rule, input));
         built.with_context(|| {
             format!("{path} has no tensor named position_ids, and none can be built")
@@ -100,14 +106,33 @@ fn run(args: &Args) -> Result<()> {
     if let Some(layer_type) = &args.layer_type {
         config = config.for_layer_type(layer_type)?;
     }
-    let (mut input, mut output, mut names) = (input?, Tensors::new(), vec!["q", "k"]);
-    if has_tensors && !input.contains_key("position_ids") {
+    let (input, mut output) = (input?, Tensors::new());
+    let builds_ids = has_tensors && !input.has("position_ids");
+    if builds_ids {
         output = build_ids(config.numbering(), &input)?;
-        input.extend(output.clone());
-        names.retain(|name| input.contains_key(*name));
     }
-    if !wants_only_ids {
-        output.extend(rotate(args, &config, &input, &names)?);
+    if !wants_only_ids || args.layer.is_some() {
+        let tensor = |name: &str| {
+            let tensor = input.get(name)?;
+            tensor.with_context(|| format!("{path} has no tensor named {name}"))
+        };
+        let layer = rotation::Layer::new(&config, args.layer, &args.device.open()?)?;
+        let q_ids = match builds_ids {
+            true => output["position_ids"].clone(),
+            false => tensor("position_ids")?,
+        };
+        let q_ids = ("position_ids", q_ids);
+        let k_ids = input.get("k_position_ids")?;
+        let k_ids = k_ids.map_or(q_ids.clone(), |ids| ("k_position_ids", ids));
+        let mut operands = Vec::new();
+        for (name, ids) in [("q", &q_ids), ("k", &k_ids)] {
+            if !builds_ids || input.has(name) {
+                operands.push((name, tensor(name)?, ids));
+            }
+        }
+        output.extend(layer.rotate(&operands)?);
+        let scale = layer.query_scale(&q_ids.1).context(q_ids.0)?;
+        output.extend(scale.map(|scale| ("query_scale".into(), scale)));
     }
     save(args, &output)?;
     for note in config.notes() {
@@ -117,54 +142,11 @@ fn run(args: &Args) -> Result<()> {
 }
 
 fn save(args: &Args, output: &Tensors) -> Result<()> {
+    let ids = output.get("position_ids").map_or(0, |ids| ids.elem_count());
+    ensure!(
+        ids <= MAX_SAVED_IDS,
+        "at most {MAX_SAVED_IDS} position ids can be saved, got {ids}"
+    );
     safetensors::save(output, &args.output)
         .with_context(|| format!("cannot write {}", args.output.display()))
-}
-
-fn rotate(args: &Args, config: &RopeConfig, input: &Tensors, names: &[&str]) -> Result<Tensors> {
-    let device = args.device.open()?;
-    let rope = match args.layer {
-        Some(layer) => LayerEmbeddings::new(config, &device)?.get(layer)?.cloned(),
-        None => Some(RotaryEmbedding::new(config, &device)?),
-    };
-    let tensor = |name: &str| {
-        let (path, tensor) = (args.input.display(), input.get(name));
-        tensor.with_context(|| format!("{path} has no tensor named {name}"))
-    };
-    let q_ids = "position_ids";
-    let k_ids = Some("k_position_ids").filter(|name| input.contains_key(*name));
-    let k_ids = k_ids.unwrap_or(q_ids);
-    // One length for both, or dynamic scaling would give q and k different frequencies.
-    let seq_len = seq_len(tensor(q_ids)?)?.max(seq_len(tensor(k_ids)?)?);
-
-    let mut rotated = Tensors::new();
-    for &name in names {
-        let Some(rope) = &rope else {
-            rotated.insert(name.into(), tensor(name)?.clone());
-            continue;
-        };
-        let ids_name = if name == "q" { q_ids } else { k_ids };
-        let ids = supported_ids(tensor(ids_name)?)?.to_device(&device)?;
-        let rotation = rope.at(Positions::from(&ids).with_seq_len(seq_len));
-        let rotation = rotation.context(ids_name)?;
-        let x = tensor(name)?.to_device(&device)?;
-        rotated.insert(
-            name.into(),
-            rotation.apply_one(&x).context(name.to_owned())?,
-        );
-    }
-    Ok(rotated)
-}
-
-/// Python code keeps ids in many integer types, all of which fit an `i64`.
-fn supported_ids(ids: &Tensor) -> candle_core::Result<Tensor> {
-    match ids.dtype() {
-        dtype if dtype.is_int() => ids.to_dtype(DType::I64),
-        _ => Ok(ids.clone()),
-    }
-}
-
-/// One more than the largest id of any axis and row.
-fn seq_len(ids: &Tensor) -> Result<usize> {
-    Ok((ids::numbers(ids)?.into_iter().fold(0.0, f64::max) + 1.0) as usize)
 }

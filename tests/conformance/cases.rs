@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::common;
 
 /// transformers is the reference of the first six.
-const FOLDERS: [&str; 11] = [
+const FOLDERS: [&str; 14] = [
     "rope_types",
     "departures",
     "models",
@@ -24,6 +24,9 @@ const FOLDERS: [&str; 11] = [
     "dialects",
     "published_dialects",
     "published_more",
+    "defaults",
+    "query_scale",
+    "recent",
 ];
 
 pub type Tensors = HashMap<String, Tensor>;
@@ -42,6 +45,8 @@ pub struct Case {
 pub struct Facts {
     pub tower: String,
     pub layer_type: Option<String>,
+    /// The index of the layer, in a case of the scale on q.
+    pub layer: Option<usize>,
     pub error_mentions: Option<String>,
     /// Whether an error passes too.
     #[serde(default)]
@@ -58,15 +63,22 @@ pub struct Facts {
     output_pairing: Option<String>,
 }
 
+/// Every case, or those whose names hold the text of `ROPE_CASES`.
 pub fn all() -> Vec<Case> {
     let mut cases = fixtures().unwrap();
     if let Some(root) = common::conformance() {
         for folder in FOLDERS {
             for entry in fs::read_dir(root.join(folder)).unwrap() {
-                cases.push(from_folder(folder, &entry.unwrap().path()).unwrap());
+                let path = entry.unwrap().path();
+                // The tests of GGUF files take those.
+                if !path.join("model.gguf").exists() {
+                    cases.push(from_folder(folder, &path).unwrap());
+                }
             }
         }
     }
+    let wanted = std::env::var("ROPE_CASES").unwrap_or_default();
+    cases.retain(|case| case.name.contains(&wanted));
     cases
 }
 

@@ -1,8 +1,8 @@
 //! Every rotation case, through the library and through the `rotate` example.
 
 use anyhow::{Result, bail, ensure};
-use candle_core::{DType, Device, safetensors};
-use candle_rope::{ConfigReader, NoteKind, RopeConfig, RotaryEmbedding, Tower};
+use candle_core::{DType, Device, Tensor, safetensors};
+use candle_rope::{ConfigReader, NoteKind, Positions, RopeConfig, RotaryEmbedding, Tower};
 
 use crate::cases::{self, Case, Tensors};
 use crate::{check_all, common, ensure_close, ensure_equal};
@@ -45,7 +45,7 @@ fn a_departure_is_noted_exactly_where_transformers_differs() {
     check_all(&cases, |case| case.name.clone(), check);
 }
 
-fn whole_config(case: &Case) -> candle_core::Result<RopeConfig> {
+fn whole_config(case: &Case) -> candle_rope::Result<RopeConfig> {
     match case.facts.tower.as_str() {
         "vision" => ConfigReader::new().tower(Tower::Vision).read(&case.config),
         _ => RopeConfig::from_json(&case.config),
@@ -62,13 +62,23 @@ fn config(case: &Case) -> Result<RopeConfig> {
 
 fn through_library(case: &Case) -> Result<Tensors> {
     let config = config(case)?;
+    if let Some(layer) = case.facts.layer {
+        let (_, scale) = config.take_query_scale()?;
+        let ids = &case.input["position_ids"];
+        let positions = ids.flatten_all()?.to_vec1::<i64>()?.into_iter();
+        let values = positions.map(|position| scale.at(layer, position as usize) as f32);
+        let values = Tensor::from_vec(values.collect(), ids.shape(), &Device::Cpu)?;
+        return Ok([("query_scale".into(), values)].into());
+    }
     // Filling a long cache is most of a debug build's time, and without scaling the length changes
     // nothing else. `rotate` runs each case at its full length.
     let shortened = match config.rope_type()? {
         "default" => config.clone().with_max_position_embeddings(64)?,
         _ => config.clone(),
     };
-    let rope = RotaryEmbedding::new(&shortened, &Device::Cpu)?;
+    // A case is of the layers that rotate, and has q without its scale.
+    let (rotated, _) = shortened.split().remove(0).take_query_scale()?;
+    let rope = RotaryEmbedding::new(&rotated, &Device::Cpu)?;
     if let Some(expected) = case.facts.head_dim {
         ensure_equal("head_dim", config.head_dim()?, expected)?;
     }
@@ -77,18 +87,25 @@ fn through_library(case: &Case) -> Result<Tensors> {
     }
     check_frequencies(case, &config)?;
     let (q, k) = (&case.input["q"], &case.input["k"]);
-    let rotation = rope.at(&case.input["position_ids"])?;
+    // transformers gives a whole batch the frequencies of its longest row.
+    let seq_len = seq_len(case)?;
+    let at = |ids| rope.at(Positions::from(ids).with_seq_len(seq_len));
+    let rotation = at(&case.input["position_ids"])?;
     let (q, k) = match case.input.get("k_position_ids") {
-        Some(k_ids) => (rotation.apply_one(q)?, rope.at(k_ids)?.apply_one(k)?),
+        Some(k_ids) => (rotation.apply_one(q)?, at(k_ids)?.apply_one(k)?),
         None => rotation.apply(q, k)?,
     };
     Ok([("q".into(), q), ("k".into(), k)].into())
 }
 
+fn seq_len(case: &Case) -> Result<usize> {
+    let ids = case.input["position_ids"].to_dtype(DType::F64)?;
+    Ok(ids.max_all()?.to_scalar::<f64>()? as usize + 1)
+}
+
 /// Slow pairs barely move q and k, so their frequencies and axes are compared directly.
 fn check_frequencies(case: &Case, config: &RopeConfig) -> Result<()> {
-    let ids = case.input["position_ids"].to_dtype(DType::F64)?;
-    let frequencies = config.frequencies(ids.max_all()?.to_scalar::<f64>()? as usize + 1)?;
+    let frequencies = config.frequencies(seq_len(case)?)?;
     if let Some(expected) = &case.facts.inv_freq {
         ensure_equal(
             "the number of pairs",
@@ -106,11 +123,9 @@ fn check_frequencies(case: &Case, config: &RopeConfig) -> Result<()> {
         ensure_close("attention_factor", frequencies.attention_factor(), expected)?;
     }
     if let Some(expected) = case.facts.softmax_scale_factor {
-        ensure_close(
-            "the softmax factor",
-            config.softmax_scale_factor()?,
-            expected,
-        )?;
+        let (_, scale) = config.clone().take_query_scale()?;
+        let layer = config.rotated_layers().first().copied().unwrap_or(0);
+        ensure_close("the softmax factor", scale.at(layer, 0), expected)?;
     }
     if let Some(expected) = &case.facts.layers {
         // A layer of another type may rotate the same way, as Cohere's dense ones do.
@@ -143,6 +158,7 @@ fn through_example(case: &Case) -> Result<Tensors> {
     if let Some(layer_type) = &case.facts.layer_type {
         command.args(["--layer-type", layer_type]);
     }
+    command.args(case.facts.layer.map(|layer| format!("--layer={layer}")));
     let run = command.output()?;
     if !run.status.success() {
         let stderr = String::from_utf8(run.stderr)?;
