@@ -58,6 +58,10 @@ pub struct Rules {
     pub needs_mscales: bool,
     /// Whether `mscale_all_dim` scales the softmax.
     pub scales_softmax: bool,
+    /// Whether engines disagree on that, so that the caller has to choose.
+    pub softmax_is_disputed: bool,
+    /// Whether the frequencies depend on a weight, which the caller has to give.
+    pub has_learned_alpha: bool,
     /// Whether `dynamic` starts at a stated trained length, and not at the advertised one.
     pub dynamic_starts_at_trained_len: bool,
     /// Whether the square of the attention factor scales the softmax too.
@@ -96,6 +100,8 @@ impl Rules {
         may_be_axial: false,
         needs_mscales: false,
         scales_softmax: false,
+        softmax_is_disputed: false,
+        has_learned_alpha: false,
         attention_factor_scales_softmax: false,
         dynamic_starts_at_trained_len: false,
         sections_must_add_up: false,

@@ -1,7 +1,8 @@
-//! Rotary position embeddings (RoPE) for [Candle](candle_core): a model's own rotation from its
+//! Rotary position embeddings (RoPE) for Candle: a model's own rotation from its
 //! `config.json` or GGUF file, applied to q and k in one fused op on CPU, CUDA or Metal.
 //!
-//! ```
+#![cfg_attr(feature = "candle", doc = "```")]
+#![cfg_attr(not(feature = "candle"), doc = "```ignore")]
 //! use candle_core::{DType, Device, Tensor};
 //! use candle_rope::{RopeConfig, RotaryEmbedding};
 //!
@@ -30,8 +31,10 @@
 //! | fill your own `Config` from the same file | [`RopeConfig::parse`] |
 //! | read a GGUF file | [`RopeConfig::from_gguf`] |
 //! | read a vision tower or an unknown model | [`ConfigReader`] |
-//! | show what a config left unused | [`RopeConfig::notes`] |
+//! | match on why a file was refused | [`ErrorKind`] |
+//! | apply a model's scale on q | [`RopeConfig::take_query_scale`] |
 //! | serve layers that rotate differently, or not at all | [`LayerEmbeddings`] |
+//! | tell which requests may share cached keys | [`FrequencyKey`] |
 //! | say where tokens are | [`Positions`] |
 //! | number the tokens of images, video and sound | [`RopeConfig::numbering`], [`positions`] |
 //! | rotate in place | [`Rotation::apply_in_place`] |
@@ -42,10 +45,19 @@
 //! | learn whether a GPU runs this crate's kernels | [`KernelPath`] |
 //! | use a scheme that this crate lacks | [`Frequencies`], [`Rotation::from_cos_sin`] |
 //!
-//! The features `cuda` and `metal` add the GPU back ends, and switch on Candle's own.
+//! The features `cuda` and `metal` add the GPU back ends, and switch on Candle's own. Without the
+//! default feature `candle`, the crate only reads configs, and has no Candle in its dependencies:
+//! [`RopeConfig::frequencies`] and [`RopeConfig::fill_cos_sin`] then feed kernels of your own.
+
+// The tables and the config hold what only the embedding and the ids read, and link to them.
+#![cfg_attr(
+    not(feature = "candle"),
+    allow(dead_code, rustdoc::broken_intra_doc_links)
+)]
 
 mod config;
 mod convention;
+#[cfg(feature = "candle")]
 mod embedding;
 mod error;
 mod frequencies;
@@ -53,30 +65,39 @@ mod layout;
 #[cfg(test)]
 mod manual_tables;
 mod models;
+#[cfg(feature = "candle")]
 mod operand;
+#[cfg(feature = "candle")]
 mod ops;
 mod pairing;
+#[cfg(feature = "candle")]
 pub mod positions;
 mod query_scale;
+#[cfg(feature = "candle")]
 pub mod rotary_emb;
+#[cfg(feature = "candle")]
 mod rotation;
 mod setting;
 
 pub use config::{ConfigReader, Note, NoteKind, RopeConfig, RopeParameters};
 pub use convention::{Direction, RotarySlice, Tower};
+#[cfg(feature = "candle")]
 pub use embedding::*;
 pub use error::{Error, ErrorKind, Result};
 pub use frequencies::{AxialLayout, Frequencies, FrequencyKey, MropeLayout};
 pub use layout::HeadLayout;
+#[cfg(feature = "candle")]
 pub use operand::*;
+#[cfg(feature = "candle")]
 pub use ops::KernelPath;
 pub use pairing::Pairing;
 pub use query_scale::QueryScale;
+#[cfg(feature = "candle")]
 pub use rotation::Rotation;
 pub use setting::{Origin, Setting};
 
 /// Runs the snippets of the manual as tests.
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "candle"))]
 mod manual {
     macro_rules! pages {
         ($($name:ident: $path:literal,)*) => {

@@ -18,3 +18,11 @@ pub enum Pairing {
     /// Gemma 4's vision tower.
     HalfSplitPerAxis,
 }
+
+/// The pairing that a file's switch stands for.
+pub(crate) fn interleaved_if(is_interleaved: bool) -> Pairing {
+    match is_interleaved {
+        true => Pairing::Interleaved,
+        false => Pairing::HalfSplit,
+    }
+}

@@ -46,6 +46,8 @@ pub(crate) enum Growth {
         period: usize,
         offset: usize,
     },
+    /// `(1 + (p + 1) / period)^exponent`
+    Power { exponent: f64, period: usize },
     /// `ln(p + 1) / ln(trained_len)`, and at least 1.
     Logarithm { trained_len: usize },
 }
@@ -83,6 +85,26 @@ impl QueryScale {
     }
 }
 
+impl Growth {
+    /// Llama 4's attention temperature.
+    pub const fn llama4(beta: f64, period: usize) -> Self {
+        Self::Steps {
+            beta,
+            period,
+            offset: 1,
+        }
+    }
+
+    /// Ministral's, whose first step is at the trained length.
+    pub const fn ministral(beta: f64, period: usize) -> Self {
+        Self::Steps {
+            beta,
+            period,
+            offset: 0,
+        }
+    }
+}
+
 impl LayerScale {
     pub fn constant(self) -> Option<f64> {
         self.growth.is_none().then_some(self.factor)
@@ -97,6 +119,9 @@ impl LayerScale {
                 period,
                 offset,
             } => 1.0 + beta * ((position + offset as f64) / period as f64).floor().ln_1p(),
+            Growth::Power { exponent, period } => {
+                (1.0 + (position + 1.0) / period as f64).powf(exponent)
+            }
             Growth::Logarithm { trained_len } => (position + 1.0).log(trained_len as f64).max(1.0),
         });
         self.factor * grown

@@ -89,6 +89,12 @@ impl Field<'_> {
         flag.ok_or_else(|| self.must_be("true or false"))
     }
 
+    /// A switch that Python tests for truth, and that files also write as a number.
+    pub fn flag(&self) -> Result<bool> {
+        let flag = self.value.as_bool();
+        flag.map_or_else(|| Ok(self.non_negative()? != 0.0), Ok)
+    }
+
     pub fn text(&self) -> Result<&str> {
         self.value.as_str().ok_or_else(|| self.must_be("a string"))
     }

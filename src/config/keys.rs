@@ -21,3 +21,10 @@ pub const ROTARY_SLICE: Key = "rotary_slice";
 pub const DIVISORS: Key = "frequency_factors";
 pub const LONG_DIVISORS: Key = "long_frequency_factors";
 pub const ATTENTION_MULTIPLIER: Key = "attention_multiplier";
+/// The logarithm of a learned factor for each pair's frequency.
+pub const LEARNED_ALPHA: Key = "learned_alpha";
+/// Replaces the factor on the softmax scale that the scaling would give.
+pub const SOFTMAX_FACTOR: Key = "softmax_scale_factor";
+
+/// The strength of Ministral's scale on q, which is kept among the rope parameters.
+pub const SCALING_BETA: Key = "llama_4_scaling_beta";

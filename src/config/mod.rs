@@ -14,6 +14,7 @@ mod gguf;
 mod json;
 mod keys;
 pub(crate) mod limits;
+#[cfg(feature = "candle")]
 mod numbering;
 mod overrides;
 mod parameter_object;
@@ -25,6 +26,7 @@ mod resolve;
 mod rope_config;
 mod rope_types;
 mod section;
+mod spelling;
 mod stated;
 mod usage;
 mod value;

@@ -1,20 +1,18 @@
 //! Everything that the user says in code, beside the file.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 
 use super::field::Field;
-use super::keys::{DIRECTION, HEAD_DIM, Key, MAX_LEN, PAIRING, ROTARY_SLICE};
+use super::keys::*;
 use super::parameter_object::{
     entries, has_flat_keys, layer_entries, stated_type, unread_parameters,
 };
 use super::parameters::RopeParameters;
-use super::stated::{Candidate, Rank, Unread};
-use super::value::Object;
+use super::stated::{Candidate, Rank, Refusal, Unread};
+use super::value::{Object, number};
 use crate::Pairing;
 use crate::convention::{Direction, RotarySlice, Tower};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::setting::Origin;
 
 /// A front end heeds `tower`, `convention` and `layer_types`, and the layer types that
@@ -30,38 +28,23 @@ pub struct Overrides {
     pub pairing: Option<Pairing>,
     pub direction: Option<Direction>,
     pub slice: Option<RotarySlice>,
-    /// By path, the parameters whose rope type a later override has replaced, and that type.
-    pub carried: BTreeMap<String, &'static str>,
+    pub softmax_scale_factor: Option<f64>,
+    pub learned_alpha: Option<Vec<f64>>,
+    /// Whether the rotation of the indexer is wanted, in place of the attention's.
+    pub is_for_indexer: bool,
+    /// The names or paths of the file's keys that may be left unread.
+    pub ignored_keys: Vec<String>,
     /// The keys that only position ids need.
     pub numbering: Object,
 }
 
 impl Overrides {
-    /// Lays parameters over the earlier ones, key by key.
-    pub fn add_parameters(&mut self, later: RopeParameters) {
-        let (old, new) = (self.parameters.section(), later.section());
-        let by_layer = layer_entries(&new).filter_map(|(name, new)| Some((old.child(name)?, new)));
-        for (old, new) in by_layer.chain([(old.clone(), new.clone())]) {
-            if let (Some(old_type), Some(new_type)) = (stated_type(&old), stated_type(&new))
-                && old_type.name() != new_type.name()
-            {
-                self.carried
-                    .retain(|_, stated_for| *stated_for != new_type.name());
-                for (_, field) in old.fields().filter(|(key, _)| old_type.has_key(key)) {
-                    self.carried.entry(field.path).or_insert(old_type.name());
-                }
-            }
-            for (_, restated) in new.fields() {
-                self.carried.remove(&restated.path);
-            }
-        }
-        self.parameters.merge(later);
-    }
-
-    /// The rope type that an override was stated for, if a later one has replaced that type.
-    pub fn carried_from(&self, field: &Field) -> Option<&'static str> {
-        let old_type = self.carried.get(&field.path).copied();
-        old_type.filter(|_| field.origin == Origin::Override)
+    pub fn ignores(&self, field: &Field) -> bool {
+        let is_named = |name: &String| {
+            let outer = field.path.strip_suffix(name.as_str());
+            outer.is_some_and(|outer| outer.is_empty() || outer.ends_with('.'))
+        };
+        field.origin == Origin::File && self.ignored_keys.iter().any(is_named)
     }
 
     /// The candidates for the layer type that has these names, and the flat ones if they reach it.
@@ -71,18 +54,31 @@ impl Overrides {
         takes_flat: bool,
     ) -> Result<Vec<Candidate<'_>>> {
         let (flat, mut fields) = (self.parameters.section(), Vec::new());
+        let mut own_type = None;
         for name in names {
-            fields.extend(flat.section(name)?.iter().flat_map(entries));
+            let entry = flat.section(name)?;
+            own_type = own_type.or(entry.as_ref().and_then(stated_type));
+            fields.extend(entry.iter().flat_map(entries));
         }
         if takes_flat {
-            fields.extend(entries(&flat));
+            let replaced = stated_type(&flat)
+                .filter(|old| own_type.is_some_and(|new| new.name() != old.name()));
+            let is_kept =
+                |(key, _): &(Key, Field)| !replaced.is_some_and(|old| old.takes_along(key));
+            fields.extend(entries(&flat).into_iter().filter(is_kept));
         }
-        let others: [(Key, Value); _] = [
+        let numbers = |list: &Vec<f64>| Value::from_iter(list.iter().copied().map(number));
+        let others = [
             (HEAD_DIM, json!(self.head_dim)),
             (MAX_LEN, json!(self.max_len)),
             (PAIRING, json!(self.pairing)),
             (DIRECTION, json!(self.direction)),
             (ROTARY_SLICE, json!(self.slice)),
+            (SOFTMAX_FACTOR, json!(self.softmax_scale_factor.map(number))),
+            (
+                LEARNED_ALPHA,
+                json!(self.learned_alpha.as_ref().map(numbers)),
+            ),
         ];
         let others = others.into_iter().filter(|(_, value)| !value.is_null());
         fields.extend(others.map(|(key, value)| (key, Field::new(Origin::Override, key, value))));
@@ -102,9 +98,13 @@ impl Overrides {
         let sections: Vec<_> = layer_entries(&flat).map(|(_, entry)| entry).collect();
         for section in sections.iter().chain([&flat]) {
             let fields = section.object.keys().filter_map(|key| section.entry(key));
-            let reason = "there is no such parameter or layer type to remove";
+            let reason =
+                "changes nothing, since there is no such parameter or layer type to remove";
             let nulls = fields.filter(|field| field.value.is_null());
-            all.extend(nulls.map(|field| Unread::new(field, reason)));
+            all.extend(nulls.map(|field| Unread {
+                refusal: Some(Refusal::new(ErrorKind::BadValue, reason)),
+                ..Unread::new(field, reason)
+            }));
         }
         all
     }

@@ -6,8 +6,11 @@ use super::field::Field;
 use super::keys::{Key, MAX_LEN, ROPE_TYPE, TRAINED_LEN};
 use super::rope_types::{self, RopeType, is_parameter};
 use super::section::Section;
-use super::stated::Unread;
+use super::spelling::is_near_miss;
+use super::stated::{Refusal, Unread};
 use crate::MropeLayout;
+use crate::error::ErrorKind;
+use crate::setting::Origin;
 
 /// The flat parameters, nulls included. The type is in today's spelling, so that `type` and
 /// `rope_type` can be seen to agree.
@@ -39,35 +42,59 @@ pub fn has_flat_keys(parameters: &Section) -> bool {
 
 /// The entries that hold the parameters of one layer type.
 pub fn layer_entries<'a>(parameters: &Section<'a>) -> impl Iterator<Item = (&'a str, Section<'a>)> {
-    let keys = parameters.object.keys().filter(|key| !is_parameter(key));
+    let keys = parameters
+        .object
+        .keys()
+        .filter(|key| !is_parameter(key) && !is_remark(key));
     keys.filter_map(|key| Some((key.as_str(), parameters.child(key)?)))
 }
 
-/// Every value in the object, with the reason to give if it turns out to have no effect.
+/// Every value in the object, with what to say if it turns out to have no effect.
 pub fn unread_parameters<'a>(parameters: &Section<'a>) -> Vec<Unread<'a>> {
-    let unread = |(key, field): (&str, Field<'a>)| {
-        let reason = match key {
-            "llama_4_scaling_beta" => "it is for the attention layer, which scales q by it",
-            _ if is_parameter(key) => "this rope type does not use it",
-            _ => "it is not a rope parameter",
-        };
-        let claim = claim(key, &field.value);
-        // These multiply something, so 1 is what they are when nothing reads them.
-        let is_neutral = matches!(key, "factor" | "attn_factor" | "extrapolation_factor")
-            && field.holds(&json!(1));
-        (!is_neutral).then(|| Unread {
-            claim,
-            ..Unread::new(field, reason)
-        })
-    };
     let mut all = Vec::new();
-    for (key, field) in parameters.fields() {
+    for (key, field) in parameters.fields().filter(|(key, _)| !is_remark(key)) {
         match parameters.child(key) {
             Some(entry) => all.extend(entry.fields().filter_map(unread)),
             None => all.extend(unread((key, field))),
         }
     }
     all
+}
+
+fn unread<'a>((key, field): (&str, Field<'a>)) -> Option<Unread<'a>> {
+    let is_neutral = match key {
+        // These multiply something, so 1 is what they are when nothing reads them.
+        "factor" | "attn_factor" | "extrapolation_factor" => field.holds(&json!(1)),
+        "interleaved" => *field.value == false,
+        _ => is_remark(key),
+    };
+    if is_neutral {
+        return None;
+    }
+    let refusal = match (is_parameter(key), field.origin) {
+        (false, _) => {
+            let meant = rope_types::parameters().find(|known| is_near_miss(key, known));
+            let hint = meant.map_or(String::new(), |meant| format!(": did you mean {meant}?"));
+            Some(format!("is not a rope parameter that this crate knows{hint}"))
+        }
+        // The trained length is a fact about the model, whether or not the type needs it.
+        (true, Origin::Override) if key != TRAINED_LEN => Some(
+            "changes nothing, since the rope type does not use it: remove it, or state the rope_type \
+             that it belongs to"
+                .to_owned(),
+        ),
+        (true, _) => None,
+    };
+    Some(Unread {
+        claim: claim(key, &field.value),
+        refusal: refusal.map(|message| Refusal::new(ErrorKind::BadValue, message)),
+        ..Unread::new(field, "this rope type does not use it")
+    })
+}
+
+/// A comment, or Yarn-Llama's record of how it was trained.
+fn is_remark(key: &str) -> bool {
+    key == "finetuned" || key.starts_with('_')
 }
 
 /// What a parameter says of the rotation, which may be so without it.

@@ -6,7 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use super::document::Document;
-use super::parameter_object::layer_entries;
+use super::keys::THETA;
+use super::parameter_object::{layer_entries, stated_type};
 use super::rope_types::{self, RopeType};
 use super::section::Section;
 use super::value::{Object, normalize_numbers, number};
@@ -16,7 +17,8 @@ use crate::{AxialLayout, MropeLayout};
 
 /// A `rope_parameters` object: a rope type and its keys, or one such object per layer type.
 ///
-/// It reads and writes Hugging Face's JSON through serde, and keeps keys that it does not know.
+/// It reads and writes Hugging Face's JSON through serde, and keeps keys that it does not know,
+/// which a config then refuses.
 /// It is not a model's whole rotation: as a `rope_scaling` field of your own config it would miss
 /// the base and the sizes around it, so use [`RopeConfig::parse`](crate::RopeConfig::parse) there.
 ///
@@ -33,11 +35,22 @@ use crate::{AxialLayout, MropeLayout};
 /// assert_eq!(built, parsed);
 ///
 /// let config = RopeConfig::new(128, built.with_theta(1e6))?;
-/// # Ok::<(), candle_core::Error>(())
+/// # Ok::<(), candle_rope::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[serde(transparent)]
-pub struct RopeParameters(Object);
+pub struct RopeParameters {
+    object: Object,
+    /// Whether they came from JSON, where the base may have been left behind outside the object.
+    #[serde(skip)]
+    is_deserialized: bool,
+}
+
+impl PartialEq for RopeParameters {
+    fn eq(&self, other: &Self) -> bool {
+        self.object == other.object
+    }
+}
 
 impl RopeParameters {
     /// No scaling. Unlike [`default`](Self::default), which states nothing, this switches off
@@ -165,18 +178,26 @@ impl RopeParameters {
 
     /// Sets the parameters of the layers of one type, such as `"full_attention"`. `None` leaves
     /// those layers unrotated.
-    pub fn with_layer_type(self, layer_type: &str, parameters: Option<Self>) -> Self {
-        self.with(layer_type, parameters.map(|parameters| parameters.0))
+    pub fn with_layer_type(mut self, layer_type: &str, parameters: Option<Self>) -> Self {
+        self.is_deserialized |= parameters.as_ref().is_some_and(|own| own.is_deserialized);
+        self.with(layer_type, parameters.map(|parameters| parameters.object))
     }
 
     /// The value of a key, or `None` if it is not stated.
     pub fn get(&self, key: &str) -> Option<&Value> {
-        self.0.get(key)
+        self.object.get(key)
     }
 
-    /// Lays `other` over these parameters, key by key.
+    /// Lays `other` over these parameters, key by key. A new type drops the old one's keys.
     pub(super) fn merge(&mut self, other: Self) {
-        merge(&mut self.0, other.0);
+        merge(&mut self.object, other.object);
+    }
+
+    /// Whether they came from JSON, and give no base to some layer type.
+    pub(super) fn may_have_lost_base(&self) -> bool {
+        let flat = self.section();
+        let has_own = !self.is_flat() && layer_entries(&flat).all(|(_, entry)| entry.has(THETA));
+        self.is_deserialized && !flat.has(THETA) && !has_own
     }
 
     /// The layer types that have parameters of their own.
@@ -190,7 +211,7 @@ impl RopeParameters {
     }
 
     pub(super) fn section(&self) -> Section<'_> {
-        Section::root(&self.0, Origin::Override)
+        Section::root(&self.object, Origin::Override)
     }
 
     fn of_type(rope_type: &str) -> Self {
@@ -198,13 +219,16 @@ impl RopeParameters {
     }
 
     fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
-        self.0.insert(key.to_owned(), value.into());
+        self.object.insert(key.to_owned(), value.into());
         self
     }
 
     fn checked(mut object: Object) -> Result<Self> {
         object.values_mut().for_each(normalize_numbers);
-        let parameters = Self(object);
+        let parameters = Self {
+            object,
+            is_deserialized: true,
+        };
         let flat = parameters.section();
         let nested = layer_entries(&flat).map(|(_, entry)| entry);
         for section in nested.chain([flat.clone()]) {
@@ -220,6 +244,12 @@ impl RopeParameters {
 }
 
 fn merge(base: &mut Object, over: Object) {
+    let type_of = |object: &Object| stated_type(&Section::root(object, Origin::Override));
+    if let (Some(old), Some(new)) = (type_of(base), type_of(&over))
+        && old.name() != new.name()
+    {
+        base.retain(|key, _| key != "type" && !old.takes_along(key));
+    }
     if over.contains_key("type") {
         base.remove("rope_type");
     }

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::document::Document;
 use super::gguf::file::GgufFile;
 use super::limits::MAX_BYTES;
+#[cfg(feature = "candle")]
 use super::numbering;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
@@ -18,6 +19,7 @@ use crate::Pairing;
 use crate::convention::Tower;
 use crate::error::Result;
 use crate::models::{self, Known};
+#[cfg(feature = "candle")]
 use crate::positions::Numbering;
 
 /// Reads a `config.json` where [`RopeConfig::from_json`] is not enough.
@@ -32,12 +34,11 @@ use crate::positions::Numbering;
 /// let json = r#"{"model_type": "my_model", "hidden_size": 512, "num_attention_heads": 8}"#;
 /// let mine = ConfigReader::new().convention("cohere").read(json)?;
 /// assert_eq!(mine.pairing()?, Pairing::Interleaved);
-/// # Ok::<(), candle_core::Error>(())
+/// # Ok::<(), candle_rope::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct ConfigReader {
     overrides: Overrides,
-    is_strict: bool,
 }
 
 impl ConfigReader {
@@ -82,7 +83,7 @@ impl ConfigReader {
     /// let parameters = RopeParameters::default().with_theta(5e5).with_partial_rotary_factor(0.5);
     /// let config = ConfigReader::new().pairing(Pairing::Interleaved).parameters(parameters).read(json)?;
     /// assert_eq!(config.rotary_channels()?, 0..32);
-    /// # Ok::<(), candle_core::Error>(())
+    /// # Ok::<(), candle_rope::Error>(())
     /// ```
     pub fn pairing(mut self, pairing: Pairing) -> Self {
         self.overrides.pairing = Some(pairing);
@@ -91,7 +92,7 @@ impl ConfigReader {
 
     /// Like [`RopeConfig::with_parameters`], but also for a file that is incomplete without them.
     pub fn parameters(mut self, parameters: RopeParameters) -> Self {
-        self.overrides.add_parameters(parameters);
+        self.overrides.parameters.merge(parameters);
         self
     }
 
@@ -106,23 +107,38 @@ impl ConfigReader {
     ///     .numbering_key("spatial_merge_size", 2)
     ///     .read_gguf(std::fs::File::open("Qwen3-VL-2B.gguf")?)?
     ///     .numbering()?;
-    /// # Ok::<(), candle_core::Error>(())
+    /// # Ok::<(), candle_rope::Error>(())
     /// ```
+    #[cfg(feature = "candle")]
     pub fn numbering_key(mut self, key: impl Into<String>, value: impl Into<Value>) -> Self {
         self.overrides.numbering.insert(key.into(), value.into());
         self
     }
 
-    /// Makes an error of every value that has [no effect](crate::NoteKind::NoEffect), in the file
-    /// or in a later override. This is for a program that shows no [notes](RopeConfig::notes).
+    /// Lets a key of the file go unread, where that would be an error. `key` is its name or its
+    /// dotted path. This does not hide a key that the model reads.
     ///
     /// ```
-    /// # use candle_rope::ConfigReader;
-    /// let misspelt = r#"{"model_type": "llama", "rope_thetta": 500000}"#;
-    /// assert!(ConfigReader::new().strict().read(misspelt).is_err());
+    /// # use candle_rope::{ConfigReader, RopeConfig};
+    /// let json = r#"{"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2, "run": 7}}"#;
+    /// assert!(RopeConfig::from_json(json).is_err());
+    /// assert!(ConfigReader::new().ignore_key("rope_scaling.run").read(json).is_ok());
     /// ```
-    pub fn strict(mut self) -> Self {
-        self.is_strict = true;
+    pub fn ignore_key(mut self, key: impl Into<String>) -> Self {
+        self.overrides.ignored_keys.push(key.into());
+        self
+    }
+
+    /// States [`RopeConfig::softmax_scale_factor`]. `mistral4` needs this, as engines disagree on it.
+    pub fn softmax_scale_factor(mut self, factor: f64) -> Self {
+        self.overrides.softmax_scale_factor = Some(factor);
+        self
+    }
+
+    /// Multiplies the frequency of pair `i` by `exp(alpha[i])`. `mistral_large4` needs this, and
+    /// has `alpha` among the weights of its rotary embedding.
+    pub fn learned_alpha(mut self, alpha: &[f64]) -> Self {
+        self.overrides.learned_alpha = Some(alpha.to_vec());
         self
     }
 
@@ -145,6 +161,7 @@ impl ConfigReader {
 
     /// Like [`RopeConfig::numbering`], for a program that wants only the ids, such as a data loader.
     /// A model with a rule of its own is numbered even if its sizes give no valid rotation.
+    #[cfg(feature = "candle")]
     pub fn read_numbering(&self, json: impl AsRef<[u8]>) -> Result<Numbering> {
         let request = self.request(Document::parse(json.as_ref())?);
         match request.run() {
@@ -176,14 +193,9 @@ impl ConfigReader {
     }
 
     fn request(&self, source: impl FrontEnd + 'static) -> Request {
-        let Self {
-            overrides,
-            is_strict,
-        } = self.clone();
         Request {
             source: Arc::new(source),
-            overrides,
-            is_strict,
+            overrides: self.overrides.clone(),
         }
     }
 }
@@ -215,8 +227,9 @@ impl RopeConfig {
 
     /// Reads a whole `config.json` or `params.json`, and picks its text tower.
     ///
-    /// Fails on an unknown `model_type`, on a model whose RoPE cannot be expressed, and on a
-    /// missing or bad value. [`ConfigReader`] reads vision towers and unknown models.
+    /// Fails on an unknown `model_type`, on a model whose RoPE cannot be expressed, on a
+    /// missing, misspelt or bad value, and where the file leaves a choice open. The error's
+    /// [kind](crate::Error::kind) says which. [`ConfigReader`] reads vision towers and unknown models.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         ConfigReader::new().read(json)
     }
@@ -228,13 +241,9 @@ impl RopeConfig {
     /// put back afterwards, so this works before or after Candle's `Content::read`.
     ///
     /// ```no_run
-    /// use candle_core::quantized::gguf_file::Content;
-    /// use candle_rope::RopeConfig;
-    ///
     /// let mut file = std::fs::File::open("model.gguf")?;
-    /// let content = Content::read(&mut file)?;
-    /// let config = RopeConfig::from_gguf(&mut file)?;
-    /// # Ok::<(), candle_core::Error>(())
+    /// let config = candle_rope::RopeConfig::from_gguf(&mut file)?;
+    /// # Ok::<(), candle_rope::Error>(())
     /// ```
     ///
     /// Fails on a damaged file, on an architecture that is unknown or has no RoPE, and on a missing
@@ -257,7 +266,7 @@ impl RopeConfig {
     ///     "rope_theta": 1e6}"#;
     /// let (config, rope) = RopeConfig::parse::<Config>(json)?;
     /// assert_eq!((config.hidden_size, rope.head_dim()?, rope.theta()?), (896, 64, 1e6));
-    /// # Ok::<(), candle_core::Error>(())
+    /// # Ok::<(), candle_rope::Error>(())
     /// ```
     ///
     /// Your type sees `8192.0` as a whole number, and Python's bare `NaN` and `Infinity` as

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-pub(super) use crate::{Origin, Setting};
 use serde::Serialize;
 
 /// What a [`Note`] is about.
@@ -14,7 +13,7 @@ pub enum NoteKind {
     NoEffect,
     /// The rotation differs on purpose from what transformers makes of the same file.
     Departure,
-    /// The model does something more, which its port has to do too.
+    /// Information, such as which model a file with no type was taken for.
     Reminder,
 }
 
@@ -32,7 +31,7 @@ impl Note {
         self.kind
     }
 
-    /// The path of the key that it concerns, such as `rope_scaling.factr`.
+    /// The path of the key that it concerns, such as `rope_scaling.beta_fast`.
     pub fn key(&self) -> &str {
         &self.key
     }

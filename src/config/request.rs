@@ -7,23 +7,24 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::keys::Key;
+#[cfg(feature = "candle")]
 use super::numbering::places::Places;
 use super::overrides::Overrides;
-use super::report::{Note, NoteKind};
+use super::report::Note;
 use super::resolve::build::{ResolvedRotation, build};
 use super::resolve::choose::choose;
-use super::stated::{GrowingScale, Layers, Stated, Unread};
+use super::resolve::indexer;
+use super::stated::{GrowingScale, Layers, Refusal, Stated, Unread};
 use super::usage::Usage;
-use super::value::quote;
-use crate::error::{Result, bail};
+use super::value::{printable, quote};
+use crate::error::{Error, Result, bail};
+use crate::setting::Origin;
 
 /// A file and its overrides. An override can change the classes, so each runs all steps afresh.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub source: Arc<dyn FrontEnd>,
     pub overrides: Overrides,
-    /// Whether a value with no effect is an error.
-    pub is_strict: bool,
 }
 
 /// A front end with its file. It is a trait so that a program links only the front ends that it
@@ -32,6 +33,7 @@ pub trait FrontEnd: Debug + Send + Sync + RefUnwindSafe {
     fn gather<'a>(&'a self, overrides: &'a Overrides) -> Result<Stated<'a>>;
 
     /// What the file says of position ids, which in most formats is nothing.
+    #[cfg(feature = "candle")]
     fn places<'a>(&'a self, _: &'a Overrides) -> Result<Places<'a>> {
         Ok(Places::default())
     }
@@ -55,7 +57,10 @@ pub struct ResolvedClass {
 
 impl Request {
     pub fn run(&self) -> Result<ResolvedModel> {
-        let stated = self.source.gather(&self.overrides)?;
+        let mut stated = self.source.gather(&self.overrides)?;
+        if self.overrides.is_for_indexer {
+            indexer::select(&mut stated)?;
+        }
         let mut classes = Vec::new();
         for class in &stated.classes {
             match choose(&stated, class, &self.overrides).and_then(build) {
@@ -68,39 +73,71 @@ impl Request {
                 Err(error) => return Err(error),
             }
         }
-        for unread in stated.unread.iter().chain(&self.overrides.unread()) {
-            account_for(unread, &classes, &stated.usage)?;
-        }
-        let notes = stated.usage.into_notes();
-        let mut idle = notes.iter().filter(|note| note.kind == NoteKind::NoEffect);
-        if let Some(note) = idle.next().filter(|_| self.is_strict) {
-            bail!("a strict reader needs every value to have an effect, but {note}")
+        self.check_layer_types(&stated.layers, &classes)?;
+        for unread in self.overrides.unread().iter().chain(&stated.unread) {
+            self.account_for(unread, &classes, &stated.usage)?;
         }
         Ok(ResolvedModel {
             model_type: stated.model_type,
             layers: stated.layers,
             classes,
             growing_scale: stated.growing_scale,
-            notes,
+            notes: stated.usage.into_notes(),
         })
     }
-}
 
-/// Reports a value that no class has used, unless it says what all of them do anyway.
-fn account_for(unread: &Unread, classes: &[ResolvedClass], usage: &Usage) -> Result<()> {
-    let Unread { field, claim, .. } = unread;
-    let holds =
-        |(key, value): &(Key, Value)| classes.iter().all(|class| class.rotation.has(key, value));
-    if claim.as_ref().is_some_and(holds) {
-        usage.mark_used(field);
-    } else if let Some(refusal) = &unread.refusal
-        && !usage.is_used(field)
-        && !usage.is_passed_over(field)
-    {
-        bail!("{} = {} {refusal}", field.path, quote(&field.value))
+    /// Fails on an override for a layer type that no layer has.
+    fn check_layer_types(&self, layers: &Layers, classes: &[ResolvedClass]) -> Result<()> {
+        let in_use = classes
+            .iter()
+            .filter(|class| layers.count.is_none() || !class.layers.is_empty());
+        let mut known: Vec<_> = in_use
+            .filter_map(|class| class.layer_type.as_deref())
+            .collect();
+        let mut names = self.overrides.parameters.layer_types().into_iter();
+        let Some(idle) = names.find(|name| !known.contains(&layers.usual_name(name))) else {
+            return Ok(());
+        };
+        known.sort_unstable();
+        known.dedup();
+        let remedy = match known.is_empty() {
+            true => "give the layers types first, with RopeConfig::with_layer_types".to_owned(),
+            false => format!("the types are {}", printable(&known.join(", "))),
+        };
+        let idle = printable(idle);
+        bail!("the override {idle} changes nothing, since no rotated layer has that type: {remedy}")
     }
-    usage.pass_over(field, unread.reason);
-    Ok(())
-}
 
-pub type BuiltModel = ResolvedModel;
+    /// Refuses or notes a value that no class has used, unless it says what all of them do anyway.
+    fn account_for(&self, unread: &Unread, classes: &[ResolvedClass], usage: &Usage) -> Result<()> {
+        let Unread { field, claim, .. } = unread;
+        let rotations = || classes.iter().map(|class| &class.rotation);
+        let holds =
+            |(key, value): &(Key, Value)| rotations().all(|rotation| rotation.has(key, value));
+        if claim.as_ref().is_some_and(holds) {
+            usage.mark_used(field);
+        } else if let Some(Refusal {
+            kind,
+            message,
+            unless_stated,
+        }) = &unread.refusal
+            && !usage.is_used(field)
+            && !usage.is_passed_over(field)
+            && !self.overrides.ignores(field)
+            && !rotations().any(|rotation| unless_stated.iter().any(|key| rotation.states(key)))
+        {
+            let (path, value) = (&field.path, quote(&field.value));
+            let stop = if message.ends_with('?') { "" } else { "." };
+            let message = match field.origin {
+                Origin::Override => format!("the override {path} = {value} {message}"),
+                _ => format!(
+                    "{path} = {value} {message}{stop} If the model's code does not use it for this \
+                     rotation, give \"{path}\" to ConfigReader::ignore_key"
+                ),
+            };
+            return Err(Error::new(*kind, message));
+        }
+        usage.pass_over(field, unread.reason);
+        Ok(())
+    }
+}

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::json::NoFile;
+#[cfg(feature = "candle")]
 use super::numbering;
 use super::overrides::Overrides;
 use super::parameters::RopeParameters;
@@ -16,6 +17,7 @@ use super::value::printable;
 use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
 use crate::error::{Result, bail};
 use crate::frequencies::Spec;
+#[cfg(feature = "candle")]
 use crate::positions::Numbering;
 use crate::query_scale::LayerScale;
 use crate::setting::Setting;
@@ -35,7 +37,7 @@ use crate::{Frequencies, FrequencyKey, Pairing, QueryScale};
 /// // Stretch the context without editing the file.
 /// let config = config.with_parameters(RopeParameters::linear(2.0))?;
 /// assert_eq!(config.frequencies(1)?.inv_freq()[0], 0.5);
-/// # Ok::<(), candle_core::Error>(())
+/// # Ok::<(), candle_rope::Error>(())
 /// ```
 ///
 /// Some models, such as Gemma 3, rotate differently from layer to layer. For those, whatever
@@ -72,8 +74,16 @@ impl RopeConfig {
     /// parameters give one.
     ///
     /// There is no file to take a length from, so a scaling that needs one has to state it with
-    /// [`RopeParameters::with_original_max_position_embeddings`].
+    /// [`RopeParameters::with_original_max_position_embeddings`]. Parameters that were deserialized
+    /// have to state their base, since a file often keeps it outside `rope_scaling`.
     pub fn new(head_dim: usize, parameters: RopeParameters) -> Result<Self> {
+        if parameters.may_have_lost_base() {
+            bail!(
+                ChoiceNeeded: "these parameters came from JSON and have no rope_theta, which a config.json may \
+                 keep outside them: read the whole file with RopeConfig::from_json, or state the \
+                 base with RopeParameters::with_theta"
+            )
+        }
         let overrides = Overrides {
             head_dim: Some(head_dim),
             parameters,
@@ -82,7 +92,6 @@ impl RopeConfig {
         Self::run(Request {
             source: Arc::new(NoFile),
             overrides,
-            is_strict: false,
         })
     }
 
@@ -100,8 +109,8 @@ impl RopeConfig {
 impl RopeConfig {
     /// Lays parameters over the config's own, key by key. A null removes a key.
     ///
-    /// A new rope type leaves the model's defaults for the old one behind. A value that was stated
-    /// for the old one carries over if the new one reads it, with a [note](Self::notes).
+    /// A new rope type inherits no parameter of the old one, so over a file's own scaling YaRN has
+    /// to state its trained length. Fails on a key or a layer type that would change nothing.
     ///
     /// Where layer types differ, flat parameters reach those that the model's `rope_scaling`
     /// would: in Gemma 3, the `full_attention` layers.
@@ -112,7 +121,7 @@ impl RopeConfig {
             }
             _ => parameters,
         };
-        self.change(|overrides| overrides.add_parameters(parameters))
+        self.change(|overrides| overrides.parameters.merge(parameters))
     }
 
     /// Sets which two channels turn together.
@@ -283,15 +292,48 @@ impl RopeConfig {
         Ok(self.spec()?.frequencies(seq_len))
     }
 
+    /// Fills a row of `cos` and of `sin` for each position, for a kernel of your own. A row has an
+    /// entry for each rotated pair, and includes the attention factor and the direction.
+    ///
+    /// `seq_len` is the sequence's final length, on which the frequencies may depend. Pair `(a, b)`
+    /// becomes `(a cos - b sin, a sin + b cos)`. With several position axes, pair `i` takes its entry
+    /// from the row of the token's position on the axis [`axes`](Frequencies::axes)`[i]`.
+    ///
+    /// ```
+    /// # use candle_rope::RopeConfig;
+    /// let config = RopeConfig::from_json(r#"{"model_type": "llama"}"#)?;
+    /// let pairs = config.rotary_channels()?.len() / 2;
+    /// let (mut cos, mut sin) = (vec![0.0; 16 * pairs], vec![0.0; 16 * pairs]);
+    /// config.fill_cos_sin(0..16, 16, &mut cos, &mut sin)?;
+    /// assert_eq!(cos[pairs], 1f64.cos() as f32);
+    /// # Ok::<(), candle_rope::Error>(())
+    /// ```
+    ///
+    /// Fails, and writes nothing, if the slices have another size, or if a position is past
+    /// `seq_len` and would have other frequencies. Like an embedding, it needs the
+    /// [scale on q](Self::take_query_scale) to be taken, and a [part](Self::split) of any config
+    /// whose layers differ.
+    pub fn fill_cos_sin(
+        &self,
+        positions: impl IntoIterator<Item = usize>,
+        seq_len: usize,
+        cos: &mut [f32],
+        sin: &mut [f32],
+    ) -> Result<()> {
+        self.check_scale_is_taken()?;
+        self.check_every_layer_rotates()?;
+        self.spec()?.fill_cos_sin(positions, seq_len, cos, sin)
+    }
+
     /// The frequencies before the rope type scales them.
     pub fn unscaled_frequencies(&self) -> Result<Frequencies> {
         Ok(self.spec()?.unscaled.clone())
     }
 
-    /// The number by which attention has to multiply its softmax scale.
+    /// The constant part of the [`QueryScale`], which already includes it.
     ///
-    /// DeepSeek-style YaRN moves part of its correction there, where it also reaches the channels
-    /// that are not rotated. It is 1 for other models, and separate from
+    /// DeepSeek-style YaRN moves part of its correction to the softmax scale, where it also reaches
+    /// the channels that are not rotated. It is 1 for other models, and separate from
     /// [`Frequencies::attention_factor`], which the rotation applies itself.
     pub fn softmax_scale_factor(&self) -> Result<f64> {
         Ok(self.rotation()?.softmax_scale_factor)
@@ -340,6 +382,30 @@ impl RopeConfig {
         }
     }
 
+    /// The config of the indexer in DeepSeek V3.2's sparse attention, and in its kin. It has the
+    /// attention's angles, but a head and a pairing of its own, and takes whole heads.
+    ///
+    /// ```
+    /// # use candle_rope::{Pairing, RopeConfig};
+    /// let indexer = RopeConfig::from_json(r#"{"model_type": "deepseek_v32"}"#)?.indexer()?;
+    /// assert_eq!((indexer.head_dim()?, indexer.rotary_channels()?), (128, 0..64));
+    /// assert_eq!(indexer.pairing()?, Pairing::HalfSplit);
+    /// # Ok::<(), candle_rope::Error>(())
+    /// ```
+    pub fn indexer(&self) -> Result<Self> {
+        let mut request = Request::clone(&self.request);
+        request.overrides = Overrides {
+            is_for_indexer: true,
+            // These were stated for the heads of the attention.
+            head_dim: None,
+            pairing: None,
+            slice: None,
+            softmax_scale_factor: None,
+            ..request.overrides
+        };
+        Ok(Self::run(request)?.narrowed(self.only.clone()))
+    }
+
     /// The model's way of numbering its tokens, with token ids, merge sizes, clocks and windows
     /// from the file.
     ///
@@ -347,12 +413,13 @@ impl RopeConfig {
     /// A GGUF file with several position axes states neither, and needs
     /// [`ConfigReader::numbering_key`](crate::ConfigReader::numbering_key). None of this affects
     /// the rotation.
+    #[cfg(feature = "candle")]
     pub fn numbering(&self) -> Result<Numbering> {
         numbering::read(&self.request, Ok(&self.model))
     }
 
-    /// Stated keys that had no effect, deliberate differences from transformers, and reminders
-    /// for a port. The library never prints them; a program should.
+    /// Known keys that had no effect, deliberate differences from transformers, and other
+    /// information. The library never prints them, and no result depends on their being read.
     pub fn notes(&self) -> &[Note] {
         &self.model.notes
     }
@@ -415,7 +482,8 @@ impl RopeConfig {
         };
         bail!(
             ChoiceNeeded: "this model does not rotate some of its attention layers, such as {example}: use \
-             `LayerEmbeddings::new(&config, &device)?`, which gives each layer its own rotation"
+             `LayerEmbeddings::new(&config, &device)?`, which gives each layer its own rotation, or \
+             else the parts of `config.split()`"
         )
     }
 
@@ -449,7 +517,7 @@ impl RopeConfig {
     /// assert_eq!(gemma.for_layer_type("sliding_attention")?.head_dim()?, 256);
     /// assert_eq!(gemma.for_layer_type("full_attention")?.head_dim()?, 512);
     /// assert!(gemma.head_dim().is_err());
-    /// # Ok::<(), candle_core::Error>(())
+    /// # Ok::<(), candle_rope::Error>(())
     /// ```
     pub fn for_layer_type(&self, layer_type: &str) -> Result<Self> {
         let layer_type = self.find_layer_type(layer_type)?;

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use super::field::Field;
-use super::keys::{AXES_DIMS, Key, MAX_LEN, PARTIAL, ROPE_TYPE, THETA, TRAINED_LEN};
+use super::keys::{
+    ATTENTION_MULTIPLIER, AXES_DIMS, Key, MAX_LEN, PARTIAL, ROPE_TYPE, SCALING_BETA, THETA,
+    TRAINED_LEN,
+};
 use super::limits::MAX_HEAD_DIM;
 use crate::error::Result;
 use crate::{AxialLayout, MropeLayout};
@@ -54,7 +57,8 @@ pub static ROPE_TYPES: &[RopeType] = &[
     RopeType {
         names: &["yarn", "deepseek_yarn"],
         keys: &[FACTOR, TRAINED, ATTENTION_FACTOR, ("beta_fast", POSITIVE), ("beta_slow", POSITIVE),
-            ("mscale", COEFFICIENT), ("mscale_all_dim", COEFFICIENT), ("truncate", BOOLEAN)],
+            ("mscale", COEFFICIENT), ("mscale_all_dim", COEFFICIENT), ("truncate", BOOLEAN),
+            ("attn_factor", POSITIVE), ("apply_yarn_scaling", BOOLEAN)],
         formula: Formula::Yarn,
     },
     RopeType {
@@ -83,17 +87,20 @@ pub static ROPE_TYPES: &[RopeType] = &[
 #[rustfmt::skip]
 static COMMON_KEYS: &[(Key, Check)] = &[
     (ROPE_TYPE, TEXT), ("type", TEXT), (THETA, POSITIVE), (PARTIAL, POSITIVE), (MAX_LEN, LENGTH),
+    (SCALING_BETA, COEFFICIENT),
     ("mrope_section", |field| mrope_section(field).map(drop)),
     ("mrope_interleaved", BOOLEAN),
     ("mrope_layout", |field| field.variant::<MropeLayout>().map(drop)),
 ];
 
 impl RopeType {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        ROPE_TYPES.iter().find(|row| row.names.contains(&name))
+    }
+
     /// The type that a `rope_type` names.
     pub fn named_by(field: &Field) -> Result<&'static Self> {
-        let name = field.text()?;
-        let found = ROPE_TYPES.iter().find(|row| row.names.contains(&name));
-        found.ok_or_else(|| {
+        Self::named(field.text()?).ok_or_else(|| {
             let mut names: Vec<_> = ROPE_TYPES.iter().map(Self::name).collect();
             let last = names.pop().unwrap_or_default();
             field.must_be(format_args!("one of {} or {last}", names.join(", ")))
@@ -110,6 +117,22 @@ impl RopeType {
 
     pub fn has_key(&self, key: &str) -> bool {
         self.keys().any(|own| own == key)
+    }
+
+    pub fn scales(&self) -> bool {
+        !matches!(self.formula, Formula::Unscaled)
+    }
+
+    /// Whether a value that was stated beside this type goes when another type replaces it.
+    pub fn takes_along(&self, key: &str) -> bool {
+        let is_of_a_scaling = |key| {
+            ROPE_TYPES
+                .iter()
+                .any(|row| row.scales() && row.has_key(key))
+        };
+        // In every type but `proportional`, the fraction is a fact about the head.
+        let is_stale = key != PARTIAL && (key == ATTENTION_MULTIPLIER || is_of_a_scaling(key));
+        self.has_key(key) || (self.scales() && is_stale)
     }
 }
 

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::field::Field;
 use super::keys::Key;
 use super::usage::Usage;
-use crate::convention::Rules;
+use crate::convention::{RotarySlice, Rules};
+use crate::error::ErrorKind;
 use crate::query_scale::Growth;
 use crate::setting::Origin;
 
@@ -18,7 +19,9 @@ pub struct Stated<'a> {
     pub layers: Layers,
     pub classes: Vec<LayerClass<'a>>,
     pub growing_scale: Option<GrowingScale>,
-    /// Values that look as if they bear on the rotation. Each gets a note unless it is chosen.
+    pub indexer: Option<StatedIndexer<'a>>,
+    /// Values that look as if they bear on the rotation. Each is an error or gets a note, unless it
+    /// is chosen.
     pub unread: Vec<Unread<'a>>,
     /// What the front end has used and noted.
     pub usage: Usage,
@@ -103,8 +106,41 @@ pub struct Unread<'a> {
     pub reason: &'static str,
     /// What it says of the rotation. If that is so anyway, it gets no note.
     pub claim: Option<(Key, Value)>,
-    /// Why it gets an error instead, in words that follow its path and value.
-    pub refusal: Option<String>,
+    /// Why it is an error instead.
+    pub refusal: Option<Refusal>,
+}
+
+/// Why a value may not be left unread.
+pub struct Refusal {
+    pub kind: ErrorKind,
+    /// The words that follow its path and value.
+    pub message: String,
+    /// If the rotation has a stated value for one of these keys, the unread one merely loses to it.
+    pub unless_stated: &'static [Key],
+}
+
+impl Refusal {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self {
+            kind,
+            message: message.into(),
+            unless_stated: &[],
+        }
+    }
+
+    pub fn unless_stated(self, unless_stated: &'static [Key]) -> Self {
+        Self {
+            unless_stated,
+            ..self
+        }
+    }
+}
+
+/// The rotation of a sparse attention's indexer, which has the angles of the attention itself.
+pub struct StatedIndexer<'a> {
+    pub head_dim: Field<'a>,
+    pub pairing: Field<'a>,
+    pub slice: RotarySlice,
 }
 
 /// The end of each error about a model that is not known. A wrong rotation is silent, so it names

@@ -34,7 +34,7 @@ const MAX_AXES: usize = 16;
 /// // Two pairs follow the row of a patch, and two its column.
 /// let frequencies = Frequencies::new(vec![1.0, 0.01, 1.0, 0.01])?.with_axes(vec![0, 0, 1, 1])?;
 /// assert_eq!(frequencies.axis_count(), 2);
-/// # Ok::<(), candle_core::Error>(())
+/// # Ok::<(), candle_rope::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frequencies {

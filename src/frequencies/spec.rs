@@ -1,6 +1,6 @@
 //! One checked rotation, as a function of the sequence length.
 
-use crate::error::Result;
+use crate::error::{Result, bail};
 
 use super::{Frequencies, LengthSwitch, Scaling};
 use crate::Pairing;
@@ -42,6 +42,46 @@ impl Spec {
     pub fn regime(&self, seq_len: usize) -> usize {
         let regimes = self.scalings.iter().map(|scaling| scaling.regime(seq_len));
         regimes.fold(self.attention_factor.regime(seq_len), usize::max)
+    }
+
+    /// See `RopeConfig::fill_cos_sin`.
+    pub fn fill_cos_sin(
+        &self,
+        positions: impl IntoIterator<Item = usize>,
+        seq_len: usize,
+        cos: &mut [f32],
+        sin: &mut [f32],
+    ) -> Result<()> {
+        let Frequencies {
+            inv_freq,
+            attention_factor,
+            ..
+        } = self.frequencies(seq_len);
+        let pairs = inv_freq.len();
+        // One more than fits is enough to refuse an endless iterator.
+        let positions: Vec<_> = positions.into_iter().take(cos.len() / pairs + 1).collect();
+        if cos.len() != positions.len() * pairs || sin.len() != cos.len() {
+            let (cos, sin) = (cos.len(), sin.len());
+            bail!(
+                "cos and sin must each have {pairs} entries for each position, got {cos} and {sin} in all"
+            )
+        }
+        if let Some(&last) = positions.iter().max()
+            && self.regime(last.saturating_add(1)) > self.regime(seq_len)
+        {
+            bail!(
+                "seq_len must be above every position, as the frequencies depend on it, got {seq_len} for position {last}"
+            )
+        }
+        let rows = cos.chunks_exact_mut(pairs).zip(sin.chunks_exact_mut(pairs));
+        for (position, (cos, sin)) in positions.into_iter().zip(rows) {
+            for (pair, frequency) in inv_freq.iter().enumerate() {
+                let (sine, cosine) = (position as f64 * frequency).sin_cos();
+                cos[pair] = (cosine * attention_factor) as f32;
+                sin[pair] = (sine * attention_factor * self.sign) as f32;
+            }
+        }
+        Ok(())
     }
 
     /// Fails if values that are each valid combine into an unusable frequency or factor.

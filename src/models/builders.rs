@@ -2,7 +2,9 @@
 
 use super::layers::{LayerType, Pattern, Rotated};
 use super::numbering::{Ids, Rule};
-use super::row::{Aliases, Blocks, Change, Channels, Computed, Family, Head, Switch, Then};
+use super::row::{
+    Aliases, Blocks, Change, Channels, Computed, Family, Head, ScaleRule, Switch, Then,
+};
 use super::when::When;
 use crate::convention::{Axes, Direction, RotarySlice, Width};
 use crate::{AxialLayout, MropeLayout, Pairing};
@@ -51,6 +53,12 @@ impl Family {
         Self { except: Some((layer_type, change)), ..self }
     }
     pub const fn switch(self, switch: Switch) -> Self { Self { switch, ..self } }
+    pub const fn open_pairing(self, both: &'static str) -> Self { Self { open_pairing: Some(both), ..self } }
+    pub const fn scale(self, scale: ScaleRule) -> Self { Self { scale, ..self } }
+    pub const fn disputed_softmax(mut self) -> Self { self.rules.softmax_is_disputed = true; self }
+    pub const fn learned_alpha(mut self) -> Self { self.rules.has_learned_alpha = true; self }
+    pub const fn indexer(self, pairing: Pairing, slice: RotarySlice) -> Self { Self { indexer: Some((pairing, slice)), ..self } }
+    pub const fn vision(self, row: &'static str) -> Self { Self { vision: Some(row), ..self } }
 
     pub const fn sizes(self, hidden_size: usize, heads: usize) -> Self {
         Self { sizes: Some((hidden_size, heads)), ..self }

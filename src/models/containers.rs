@@ -268,6 +268,7 @@ pub static CONTAINERS: &[Container] = &[
     container("unlimited_ocr").text(own("unlimited_ocr_text")),
     container("vibevoice vibevoice_asr").text(any("qwen2")).original_text(any("qwen2").at("decoder_config")),
     container("video_llama_3").text(any("qwen2")).vision(own("video_llama_3_vision")),
+    container("voxcpm voxcpm2").text(own("voxcpm_lm").at("lm_config").required()),
     container("voxtral").text(any("llama")
         .defaults(r#"{"hidden_size": 3072, "head_dim": 128, "max_position_embeddings": 131072, "num_hidden_layers": 30, "rope_theta": 1e8}"#)),
     container("voxtral_realtime").text(any("voxtral_realtime_text")

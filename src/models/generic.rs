@@ -1,8 +1,7 @@
 //! The rows that stand for no model in particular, and what shows that a file is not a Llama.
 
 use super::row::{Family, family};
-use super::when::When::{self, All, Any, Has, Holds, IsNot, Lacks};
-use crate::convention::{FULL, SLIDING};
+use super::when::When::{self, All, Any, Has, Lacks, Not};
 
 /// A file with no type and no known format, with the older spellings that are unambiguous.
 #[rustfmt::skip]
@@ -28,38 +27,13 @@ pub const HAS_BASE: When = Any(&[Has("rope_theta"), Has("rotary_emb_base"), Has(
 pub const HAS_WIDTH: When = Any(&[Has("partial_rotary_factor"), Has("rotary_pct"), Has("rotary_dim"),
     Has("rope_parameters.partial_rotary_factor")]);
 
-/// Signs that a file with no type is of a model that rotates otherwise than Llama.
+/// What a file with no type may have besides rope keys and sizes, and still be taken for a Llama.
+pub const OTHER_BARE_KEYS: &str = "max_position_embeddings model_type num_key_value_heads";
+
+/// Signs that even such a file is of a model that rotates otherwise than Llama, or not at all.
 #[rustfmt::skip]
 pub static ROTATES_OTHERWISE: &[(When, &str)] = &[
     (All(&[Has("n_embd"), Has("rotary_dim")]),
         "with rotary_dim may be GPT-J, whose pairs are interleaved, or Phi, whose pairs are half-split"),
-    (Any(&[Has("logit_scale"), Has("multi_query_group_num"), Has("multi_query_attention"), Has("add_qkv_bias"),
-        Has("kv_lora_rank"), Has("attention_chunk_size"), Has("moe_k")]),
-        "is a key of models whose pairs are interleaved"),
-    (Any(&[Has("cross_attention_layers"), Has("full_attn_idxs"), Has("attn_layer_indices"), Has("block_types"),
-        Has("hybrid_override_pattern"), Has("attn_layer_period"), Has("full_attention_interval"), Has("mamba_d_state"),
-        Has("attn_type_list")]),
-        "is a key of models that rotate only some layers, or none"),
-    (All(&[Holds("layer_types", SLIDING), Holds("layer_types", FULL), Has("sliding_window"),
-        Lacks("rope_parameters.full_attention")]),
-        "mixes two kinds of layer, which some models rotate alike and others do not"),
-    (All(&[Any(&[Has("patch_size"), Has("num_channels"), Has("in_channels")]), Lacks("vocab_size"),
-        Lacks("rope_parameters.axial_layout"), Lacks("rope_parameters.axes_dims")]),
-        "is a key of models of images or sound"),
+    (All(&[Has("n_embd"), Lacks("rotary_pct"), Not(&HAS_BASE)]), "with no base may be GPT-2, which does not rotate"),
 ];
-
-/// Signs that a file with no type and no base is of a model that may have any base, or no RoPE.
-#[rustfmt::skip]
-pub static MAY_NOT_ROTATE: &[(When, &str)] = &[
-    (Has("auto_map"), "names code of the model's own"),
-    (All(&[Has("n_embd"), Lacks("rotary_pct")]), "is not a key of Llama's"),
-    (All(&[IsNot("hidden_act", "silu"), IsNot("hidden_act", "swish")]), "is not Llama's"),
-];
-
-/// The words of keys that show the same. They are those of BERT, GPT-2, OPT, T5, CLIP and their kin.
-pub const WORDS_OF_OTHER_MODELS: &str = "pdrop prob probs layerdrop layernorm epsilon ctx position positions pos relative \
-    encoder decoder activation embedding embed projection proj image patch channels mel conv mamba ssm state pooler \
-    classifier parallel qkv";
-/// Keys that show the same, though their words are also in Llama's keys.
-pub const KEYS_OF_OTHER_MODELS: &str =
-    "type_vocab_size layer_norm_eps do_layer_norm_before ffn_dim";

@@ -24,6 +24,8 @@ pub enum Rotated {
     ByBlockTypes,
     /// Those with a 1 in `no_rope_layers`.
     ByNoRopeLayers,
+    /// Those that are true in this list, or all if it is missing or empty.
+    Flagged(&'static str),
     /// Those without a 0 in `layer_rope_theta`, which by default has one at this interval,
     /// counting back from the last layer.
     ByLayerTheta {

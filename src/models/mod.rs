@@ -24,8 +24,8 @@ mod when;
 pub use containers::{Container, Part, TEXT_KEYS};
 pub use generic::*;
 pub use layers::{Flat, LayerType, OwnHead, Pattern, Place, Rotated, full_if};
-pub use row::{Blocks, Channels, Family, Head, Switch, Then};
-pub use shared::COMMON_CASES;
+pub use refused::{DOES_NOT_ROTATE, HAS_PARTS, WITHOUT_ROPE};
+pub use row::{Blocks, Channels, Family, Head, ScaleRule, Switch, Then};
 pub use untyped::{ADDED_TYPES, PARAMS, SIGNATURES};
 pub use when::When;
 

@@ -3,14 +3,16 @@
 use super::layers::{FULL, LINEAR, LayerType, Pattern, layer, pattern};
 use super::numbering::decoders::ALL_AS_TEXT;
 use super::row::Head::{AlwaysSplit, Fixed, Stated};
-use super::row::Then::{Accept, Change, Refuse, Remind, Scale};
-use super::row::{Family, Switch, own_code};
+use super::row::Then::{Accept, Change, Refuse, Scale};
+use super::row::{Family, ScaleRule, Switch, own_code};
 use super::shared::{FIXED_BASE, GPTJ_KEYS, MIMO_V2, MIMO_V2_PATTERN, PARAMS_KEYS};
-use super::when::When::{All, Any, Has, Is, IsNot, Lacks, On};
+use super::when::When::{self, All, Any, Has, Is, IsNot, Lacks, Not, On};
 use crate::MropeLayout::{Contiguous, Cyclic};
 
 const PHI_TYPES: &[&str] = &["default", "longrope"];
 const QWEN_STEPS: &str = r#"{"rope_type": "stepped_ntk"}"#;
+/// There `rope_ratio` divides the positions. No later model, whose base it multiplies, has these two.
+const CHATGLM2_32K: When = All(&[Is("rope_ratio", "16"), Not(&IsNot("num_layers", "28"))]);
 
 #[rustfmt::skip]
 pub static OWN_CODE: &[Family] = &[
@@ -24,8 +26,8 @@ pub static OWN_CODE: &[Family] = &[
             (Any(&[Has("position_encoding_2d"), Has("inner_hidden_size")]),
                 Refuse("that is the first ChatGLM, which gives each half of a head a position of its own")),
             (On("original_rope"), Accept),
-            (IsNot("rope_ratio", "1"), Remind("rope_ratio multiplies the base, as in ChatGLM3 and GLM-4; in ChatGLM2-6B-32K \
-                it divides the positions instead: for that model, override with RopeParameters::linear(rope_ratio).with_theta(1e4)")),
+            (CHATGLM2_32K, Change(|row| row.computed("factor", "rope_ratio", |ratio| ratio))),
+            (CHATGLM2_32K, Scale(r#"{"rope_type": "linear"}"#)),
         ]),
     own_code("deepseek Dream internlm2 mimo minicpm minicpmv nemotron-nas").theta(1e4),
     own_code("fish_qwen3").interleaved()
@@ -39,7 +41,7 @@ pub static OWN_CODE: &[Family] = &[
             ("max_position_embeddings", "max_sequence_length")])
         .cases(&[(On("rope_full_precision"), Accept)]),
     own_code("llada2_moe llada2_moe_veomni").partial(1.0).channels(None),
-    own_code("mimo_v2").head(Stated).partial(0.334).pattern(MIMO_V2_PATTERN).layer_types(MIMO_V2),
+    own_code("mimo_v2").head(Stated).partial(0.334).pattern(MIMO_V2_PATTERN).layer_types(MIMO_V2).vision("mimo_v2_vision"),
     own_code("minimax_text_01").partial(1.0).channels(None).channels_first()
         .pattern(Pattern::UNTYPED.older_list("attn_type_list", [LINEAR, FULL])),
     own_code("minimind").interleaved().head(AlwaysSplit).keys(PARAMS_KEYS)
@@ -77,11 +79,8 @@ pub static OWN_CODE: &[Family] = &[
     own_code("qwen").head(Fixed(128)).theta(1e4).partial(1.0)
         .keys(&[("head_dim", "kv_channels"), ("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct"),
             ("original_max_position_embeddings", "seq_length")])
-        .cases(&[
-            (Any(&[On("use_dynamic_ntk"), All(&[Lacks("use_dynamic_ntk"), Has("seq_length")])]), Scale(QWEN_STEPS)),
-            (On("use_logn_attn"), Remind("after the rotation, this model also multiplies q by \
-                log(position + 1) / log(seq_length) where that is above 1")),
-        ]),
+        .scale(ScaleRule::Logn)
+        .cases(&[(Any(&[On("use_dynamic_ntk"), All(&[Lacks("use_dynamic_ntk"), Has("seq_length")])]), Scale(QWEN_STEPS))]),
     own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).layers(28).length(65536).ids(&ALL_AS_TEXT),
     own_code("qwen3_tts_talker").mrope(Contiguous, [24, 20, 20])
         .cases(&[(Any(&[On("rope_scaling.interleaved"), On("rope_parameters.interleaved"),
@@ -94,6 +93,7 @@ pub static OWN_CODE: &[Family] = &[
     own_code("transformer").head(AlwaysSplit).theta(1e4).keys(&[("num_attention_heads", "num_heads")])
         .cases(&[(Any(&[Lacks("num_heads"), Lacks("hidden_size")]),
             Refuse("of the models with this type, only flash-linear-attention's is known, whose files have it"))]),
+    own_code("voxcpm_lm").keys(&[("head_dim", "kv_channels")]),
     own_code("Yi").head(AlwaysSplit).theta(5e6),
 ];
 

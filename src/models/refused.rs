@@ -1,5 +1,15 @@
 //! Models that are known, but whose positions are not a rotation of q and k.
 
+pub const DOES_NOT_ROTATE: &str = "its attention does not rotate q and k";
+pub const HAS_PARTS: &str =
+    "it has no text tower, but parts with configs of their own; pass one of those";
+
+/// Widely used types whose positions are learned, relative or absent.
+pub const WITHOUT_ROPE: &str = "albert bart beit bert blip bloom camembert clip clip_text_model clip_vision_model \
+    convnext deberta deberta-v2 dinov2 distilbert electra falcon_mamba gpt2 gpt_bigcode gpt_neo hubert longformer \
+    m2m_100 mamba mamba2 marian mbart mpnet mpt mt5 opt pegasus resnet roberta rwkv siglip siglip2 \
+    siglip2_vision_model siglip_text_model siglip_vision_model swin t5 umt5 vit wav2vec2 whisper xglm xlm-roberta xlnet";
+
 #[rustfmt::skip]
 pub const REFUSED: &[(&str, &str)] = &[
     ("hunyuan_vl hunyuan_vl_text", "it gives the two channels of a pair different position axes, which is no rotation"),
@@ -10,7 +20,7 @@ pub const REFUSED: &[(&str, &str)] = &[
     ("neucodec xcodec2", "it rotates by the index of the head, not by the position of the token"),
     ("qwen2_5_omni_dit", "it rotates only the first head"),
     ("seamless_m4t wav2vec2-bert wav2vec2-conformer", "it rotates the hidden states before they are projected to q and k"),
-    ("glm5_next_text jamba kimi_linear nemotron_h zamba", "its attention does not rotate q and k"),
+    ("glm5_next_text jamba kimi_linear nemotron_h zamba", DOES_NOT_ROTATE),
     ("blt lasr_ctc liquid_codec nemo_speechlm nemotron3_5_transcribe_audio nemotron3_diarization pi0 pi05 sam3_video",
-        "it has no text tower, but parts with configs of their own; pass one of those"),
+        HAS_PARTS),
 ];

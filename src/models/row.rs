@@ -5,8 +5,8 @@ use super::numbering::Ids;
 use super::when::When;
 use crate::Pairing;
 use crate::convention::{Axes, Direction, RotarySlice, Rules, Tower};
+use crate::query_scale::Growth;
 
-pub type Keys = Aliases;
 /// Pairs of a usual name and a model's own name for the same thing.
 pub type Aliases = &'static [(&'static str, &'static str)];
 
@@ -74,9 +74,20 @@ pub enum Then {
     Depart(Change),
     /// These parameters, as JSON, are switched on.
     Scale(&'static str),
-    /// A note, on what else a port has to do or on what the file cannot settle.
-    Remind(&'static str),
     Refuse(&'static str),
+}
+
+/// The scale on q that grows with the position.
+#[derive(Clone, Copy, Debug)]
+pub enum ScaleRule {
+    /// Ministral's, if the file or the row's preset states it.
+    Stated,
+    /// Llama 4's, in the unrotated layers, under `attn_temperature_tuning`.
+    Temperature { is_on_by_default: bool },
+    /// Qwen 1's `use_logn_attn`.
+    Logn,
+    /// One that is fixed in the model's code.
+    InUnrotatedLayers(Growth),
 }
 
 /// The key that decides whether the model uses RoPE at all.
@@ -99,6 +110,8 @@ pub struct Family {
     /// The model types that share the row, separated by spaces.
     pub names: &'static str,
     pub pairing: Pairing,
+    /// Which checkpoint has which pairing, where two share the config and the caller has to choose.
+    pub open_pairing: Option<&'static str>,
     pub direction: Direction,
     pub slice: RotarySlice,
     pub rules: Rules,
@@ -107,6 +120,11 @@ pub struct Family {
     pub channels: Channels,
     pub blocks: Option<Blocks>,
     pub switch: Switch,
+    pub scale: ScaleRule,
+    /// The pairing of its sparse attention's indexer, and which end of that head is rotated.
+    pub indexer: Option<(Pairing, RotarySlice)>,
+    /// The row of the `vision_config` that it may have beside its own keys.
+    pub vision: Option<&'static str>,
     /// The flag that makes the pairs interleaved.
     pub interleaved_if: &'static str,
     /// Tried in order, before anything else is read.
@@ -159,7 +177,7 @@ pub struct Family {
     pub has_own_code: bool,
     /// Whether the file has this one rotation, whichever tower is asked for.
     pub is_only_tower: bool,
-    /// What else a port has to do.
+    /// What else the model rotates, besides q and k.
     pub reminder: Option<&'static str>,
     /// How positions are numbered. With one axis, none means as text.
     pub ids: Option<Ids>,
@@ -181,6 +199,10 @@ pub const fn family(names: &'static str) -> Family {
         channels: Channels::Uncounted,
         blocks: None,
         switch: Switch::None,
+        scale: ScaleRule::Stated,
+        indexer: None,
+        vision: None,
+        open_pairing: None,
         interleaved_if: "rope_traditional",
         cases: &[],
         except: None,
@@ -243,6 +265,15 @@ impl Family {
     /// Whether the family has this name for one of the common keys.
     pub fn has_own_key(&self, name: &str) -> bool {
         self.keys.iter().any(|(_, own)| *own == name)
+    }
+
+    /// The top-level keys that only this family reads.
+    pub fn rope_keys(&self) -> impl Iterator<Item = &'static str> {
+        let renamed = self.keys.iter().chain(self.lists).map(|(_, own)| *own);
+        let bases = self.layer_types.iter().filter_map(|known| known.theta_key);
+        renamed
+            .chain(bases)
+            .chain(self.computed.map(|computed| computed.from))
     }
 
     /// Whether the family has keys of its own inside the object of this name.

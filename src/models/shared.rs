@@ -3,6 +3,7 @@
 use super::layers::*;
 use super::row::{Aliases, Then};
 use super::when::When;
+use crate::query_scale::Growth;
 
 pub const WINDOW_PATTERN: &str = "sliding_window_pattern";
 
@@ -36,22 +37,16 @@ pub const COMMON_KEYS: &[&str] = &["rope_theta", "partial_rotary_factor"];
 /// For models that have a base of 10000 in their code, and read no `rope_parameters`.
 pub const FIXED_BASE: &[&str] = &["rope_theta", "partial_rotary_factor", "rope_parameters"];
 
-/// The cases that are tried on every model, after its own.
-pub const COMMON_CASES: &[(When, Then)] = &[(
-    When::Any(&[
-        When::IsNot("rope_scaling.attn_factor", "1"),
-        When::IsNot("rope_parameters.attn_factor", "1"),
-    ]),
-    Then::Remind(
-        "transformers ignores attn_factor, and so does this rotation; vLLM multiplies YaRN's attention \
-         factor by it: for that, give the product to RopeParameters::with_attention_factor",
-    ),
-)];
-
-pub const EAGLE: &str = "an EAGLE drafter may pair channels as its target model does, and not as Llama: if so, \
-    use RopeConfig::with_pairing; some trainers also ignore the base and the scaling in its file";
-pub const TWO_CSMS: &str = "these pairs are for the checkpoint with transformers' tensor names; for Sesame's original, \
-    which Candle's csm loads, pass Pairing::Interleaved to RopeConfig::with_pairing";
+pub const TWO_CSMS: &str = "Pairing::HalfSplit under transformers' tensor names, and Pairing::Interleaved in Sesame's \
+    original, which Candle's csm loads";
+pub const ROTATES_V: &str = "this model rotates v as well as q and k";
+pub const ROTATES_OUTPUT: &str =
+    "this model also rotates the output of attention back by the position of the query";
+/// Beam's scale on q, in its unrotated layers.
+pub const BEAM_SCALE: Growth = Growth::Power {
+    exponent: 0.1,
+    period: 2048,
+};
 
 pub const YARN_IS_LONGROPE: Aliases = &[("yarn", "longrope")];
 pub const NOMIC_KEYS: Aliases = &[
@@ -80,9 +75,9 @@ pub const GPT_OSS: &str = r#"{"rope_type": "yarn", "factor": 32,
 pub const HIGGS: &str = r#"{"rope_type": "llama3", "rope_theta": 5e5, "factor": 32,
     "original_max_position_embeddings": 1024, "low_freq_factor": 0.125, "high_freq_factor": 0.5}"#;
 pub const MINISTRAL3: &str = r#"{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
-    "original_max_position_embeddings": 16384, "mscale": 1, "mscale_all_dim": 1}"#;
+    "original_max_position_embeddings": 16384, "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}"#;
 pub const MISTRAL4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "factor": 128,
-    "original_max_position_embeddings": 8192, "mscale": 1, "mscale_all_dim": 1}"#;
+    "original_max_position_embeddings": 8192, "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}"#;
 pub const MISTRAL_LARGE4: &str = r#"{"rope_type": "yarn", "rope_theta": 1e4, "factor": 2048,
     "original_max_position_embeddings": 512, "attention_factor": 1}"#;
 

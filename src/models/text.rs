@@ -1,16 +1,21 @@
 //! Families whose positions have one axis, in alphabetical order.
 
 use super::layers::Rotated::{
-    ByBlockTypes, ByLayerTheta, ByNoRopeLayers, Listed, Sliding, SlidingIfWindowed, SlidingOrDense,
-    Unlisted,
+    ByBlockTypes, ByLayerTheta, ByNoRopeLayers, Flagged, Listed, Sliding, SlidingIfWindowed,
+    SlidingOrDense, Unlisted,
 };
 use super::layers::*;
 use super::own_code::ling_2_5;
 use super::row::Head::{AlwaysSplit, Doubled, Fixed, FixedUnlessNull};
-use super::row::Then::{Accept, Change, Depart, Refuse, Remind, Scale};
-use super::row::{Family, Switch, family};
+use super::row::Then::{Accept, Change, Depart, Refuse, Scale};
+use super::row::{Family, ScaleRule, Switch, family};
 use super::shared::*;
-use super::when::When::{All, Always, Any, Architecture, Has, Is, Lacks, Off};
+use super::when::When::{All, Architecture, Has, Holds, Is, Lacks, Not, Off, On};
+use crate::Pairing::{HalfSplit, Interleaved};
+use crate::RotarySlice::{Leading, Trailing};
+
+const SCALED_TYPES: &str = "rope_scaling reaches the full_attention layers alone; to scale others, replace both keys \
+    with rope_parameters that have an entry for each layer type";
 
 #[rustfmt::skip]
 pub static TEXT: &[Family] = &[
@@ -20,14 +25,15 @@ pub static TEXT: &[Family] = &[
     family("arcee").sizes(2560, 32).length(4096),
     family("aria_text granite granite4_vision_text granitemoe granitemoeshared hyperclovax olmo olmo2"),
     family("axk1").interleaved().latent(64).layers(61).length(32768).reads_rope_interleave(),
-    family("axk2").interleaved().latent(32).layers(48).length(131_072),
+    family("axk2").interleaved().latent(32).layers(48).length(131_072).indexer(HalfSplit, Leading),
     family("bailing_hybrid").interleaved().latent(64).layers(42).length(262_144).theta(6e6)
         .pattern(linear_then_full(6).key("layer_group_size")).keys(&[("max_position_embeddings", "model_max_length")])
         .cases(&[(Architecture("bailingmoev2_5"), Depart(ling_2_5))]),
     family("bamba").length(262_144).partial(0.5).overlooked(&["partial_rotary_factor"])
         .rotated(Listed("attn_layer_indices", Some(&[]))),
     family("beam").head(Fixed(128)).layers(52).length(8192).pattern(sliding_then_full_and_last(6))
-        .layer_types(&[layer(SLIDING, 1e4).takes_flat(), layer(FULL, 1e4).unrotated()]),
+        .layer_types(&[layer(SLIDING, 1e4).takes_flat(), layer(FULL, 1e4).unrotated()])
+        .scale(ScaleRule::InUnrotatedLayers(BEAM_SCALE)),
     family("bitnet").sizes(2560, 20).layers(30).theta(5e5),
     family("blt_global_transformer").interleaved().head(AlwaysSplit).sizes(2048, 16).layers(25).length(4096).theta(5e5),
     family("blt_local_decoder").interleaved().head(AlwaysSplit).sizes(1024, 16).layers(9).length(24576).theta(5e5),
@@ -36,7 +42,7 @@ pub static TEXT: &[Family] = &[
     family("chameleon").head(AlwaysSplit).length(4096),
     family("clvp_encoder").head(AlwaysSplit).sizes(768, 12).layers(20).no_length().channels_from_projection()
         .switch(Switch::Flag { key: "use_rotary_embedding", on: true, default: true }).overlooked(FIXED_BASE)
-        .reminder("this model rotates v as well as q and k"),
+        .reminder(ROTATES_V),
     family("codegen gptj").interleaved().head(AlwaysSplit).sizes(4096, 16).layers(28).channels(Some(64))
         .keys(GPTJ_KEYS).overlooked(FIXED_BASE),
     family("cohere").interleaved().sizes(8192, 64).layers(40).length(8192).theta(5e5),
@@ -47,8 +53,8 @@ pub static TEXT: &[Family] = &[
         .overlooked(&["rope_scaling", "partial_rotary_factor"]),
     family("cohere_asr_v2_decoder").head(Fixed(128)).layers(8).length(4096),
     family("cohere_asr_v2_encoder").sizes(1280, 8).layers(48).length(5000),
-    family("csm").sizes(2048, 32).layers(16).theta(5e5).reminder(TWO_CSMS),
-    family("csm_depth_decoder_model").sizes(1024, 8).layers(4).length(33).theta(5e5).reminder(TWO_CSMS),
+    family("csm").sizes(2048, 32).layers(16).theta(5e5).open_pairing(TWO_CSMS),
+    family("csm_depth_decoder_model").sizes(1024, 8).layers(4).length(33).theta(5e5).open_pairing(TWO_CSMS),
     family("cwm").head(Fixed(128)).layers(64).length(131_072).theta(1e6).preset(CWM),
     family("dbrx").head(AlwaysSplit).sizes(2048, 16).layers(24).keys(DBRX_KEYS).overlooked(&["attn_config.rope_theta"]),
     family("deepseek_ocr2_text idefics").head(AlwaysSplit),
@@ -58,13 +64,11 @@ pub static TEXT: &[Family] = &[
             (All(&[Is("qk_rope_head_dim", "0"), Off("use_mla")]), Accept),
         ]),
     family("deepseek_v3 kimi_k2").interleaved().latent(64).layers(61).length(4096).reads_rope_interleave(),
-    family("deepseek_v32").interleaved().latent(64).layers(61).length(163_840)
-        .reminder("this model's indexer has a second rotation: the same angles, half-split, on the first 64 of its 128 \
-            channels; make it with RopeConfig::with_pairing, and pass it that slice"),
+    family("deepseek_v32").interleaved().latent(64).layers(61).length(163_840).indexer(HalfSplit, Leading),
     family("deepseek_v4 deepseek_ref deepseek_v41_text").interleaved().head(Fixed(512)).layers(43).length(1_048_576)
         .trailing().channels(None).keys(&[("rotary_dim", "qk_rope_head_dim")]).partial(1.0)
         .pattern(DEEPSEEK_V4_PATTERN).layer_types(DEEPSEEK_V4).overlooked(&["rotary_dim"])
-        .reminder("this model also rotates the output of attention back by the position of the query"),
+        .reminder(ROTATES_OUTPUT),
     family("dia_decoder").head(Fixed(128)).layers(18).length(3072),
     family("dia_encoder").head(Fixed(128)).layers(12).length(1024),
     family("diffllama").sizes(2048, 32).layers(16),
@@ -113,7 +117,7 @@ pub static TEXT: &[Family] = &[
     family("glm4_moe").sizes(4096, 96).layers(46).length(131_072).partial(0.5),
     family("glm4_moe_lite").interleaved().latent(64).layers(47).length(202_752).reads_rope_interleave()
         .keys(&[("qk_rope_head_dim", "head_dim")]),
-    family("glm_moe_dsa").interleaved().latent(64).layers(78).length(202_752),
+    family("glm_moe_dsa").interleaved().latent(64).layers(78).length(202_752).indexer(Interleaved, Leading),
     family("glmasr_encoder").sizes(1280, 20).length(1500).partial(0.5),
     family("gpt_neox").head(AlwaysSplit).sizes(6144, 64).layers(44).partial(0.25).keys(NEOX_KEYS)
         .overlooked(COMMON_KEYS),
@@ -132,7 +136,7 @@ pub static TEXT: &[Family] = &[
     family("hrm_text").head(Fixed(128)).layers(128),
     family("hunyuan_v1_dense hunyuan_v1_moe").reads_alpha(),
     family("hy_v3").head(Fixed(128)).layers(80).length(131_072).theta(11_158_840.0),
-    family("hy_v4").interleaved().latent(64).layers(34).length(262_144),
+    family("hy_v4").interleaved().latent(64).layers(34).length(262_144).indexer(Interleaved, Trailing),
     family("internlm3").head(FixedUnlessNull(128)).layers(48).length(32768),
     family("iquestcoder").head(FixedUnlessNull(128)).sizes(5120, 40).layers(80).length(131_072),
     family("jais2").sizes(3328, 26).length(8192),
@@ -156,9 +160,10 @@ pub static TEXT: &[Family] = &[
         .layer_types(&[layer(SLIDING, 1e6).takes_flat()]),
     family("liquid_codec_encoder").head(Fixed(64)).layers(8).length(131_072)
         .pattern(pattern(2, |place| between_convolutions(place, FULL))).layer_types(&[layer(FULL, 1e6).takes_flat()]),
-    family("llama llama_bidirec").cases(&[(Any(&[Architecture("eagle"), Has("draft_vocab_size")]), Remind(EAGLE))]),
+    // nanotron's converter leaves its own keys in the file, though it reorders the weights.
+    family("llama llama_bidirec").cases(&[(All(&[Has("rope_interleaved"), Has("is_llama_config")]), Accept)]),
     family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers)
-        .cases(&[(Is("nope_layer_interval", "4"), Accept)]),
+        .scale(ScaleRule::Temperature { is_on_by_default: true }).cases(&[(Is("nope_layer_interval", "4"), Accept)]),
     family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7)
         .computed("num_hidden_layers", "num_layers", |pairs| 2.0 * pairs),
     family("mellum").head(Fixed(128)).layers(28).length(131_072).pattern(ALL_FULL)
@@ -172,17 +177,14 @@ pub static TEXT: &[Family] = &[
     family("minicpm5_moe").head(FixedUnlessNull(128)).sizes(2048, 32).layers(28).length(524_288).theta(5e6),
     family("minimax").length(131_072).theta(1e6).pattern(pattern(2, |place| [FULL, LINEAR][place.phase()])),
     family("minimax_m2").head(Fixed(128)).layers(62).length(196_608).theta(5e6).partial(1.0).channels(None),
-    family("minimax_m3_vl_text minimax_m3").head(Fixed(128)).layers(60).length(524_288).theta(5e6).partial(1.0),
+    family("minimax_m3_vl_text minimax_m3").head(Fixed(128)).layers(60).length(524_288).theta(5e6).partial(1.0)
+        .cases(&[(Is("rotary_dim", "64"), Accept)]),
     family("ministral mistral bidir_mistral llava_mistral voxtral_realtime_text").length(131_072),
-    family("ministral3").head(Fixed(128)).layers(34).length(262_144).preset(MINISTRAL3)
-        .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
+    family("ministral3").head(Fixed(128)).layers(34).length(262_144).preset(MINISTRAL3),
     family("mistral4").interleaved().latent(64).layers(36).length(1_048_576).preset(MISTRAL4).reads_rope_interleave()
-        .cases(&[(Always, Remind("softmax_scale_factor is that of transformers and mlx-lm; SGLang has 1 for this model: \
-            for that, override mscale_all_dim with 0 and attention_factor with 1"))])
-        .reminder("this model also scales q by its position, with llama_4_scaling_beta"),
+        .disputed_softmax(),
     family("mistral_large4_text").interleaved().latent(64).layers(72).length(1_048_576).preset(MISTRAL_LARGE4)
-        .rotated(ByNoRopeLayers)
-        .reminder("this model multiplies the frequencies by exp(alpha), a learned weight: build its Frequencies from these"),
+        .rotated(ByNoRopeLayers).learned_alpha().indexer(Interleaved, Leading),
     family("mixtral").length(131_072).theta(1e6),
     family("mllama_text_model").head(AlwaysSplit).layers(40).length(131_072).theta(5e5)
         .rotated(Unlisted("cross_attention_layers", &[3, 8, 13, 18, 23, 28, 33, 38])),
@@ -243,7 +245,7 @@ pub static TEXT: &[Family] = &[
     family("recurrent_gemma").sizes(2560, 10).layers(26).no_length().partial(0.5).only_types(&["default"])
         .rotated(ByBlockTypes).keys(&[("block_types", "block_types"), ("block_types", "_block_types")]),
     family("roformer").interleaved().head(AlwaysSplit).sizes(768, 12).layers(12).length(1536).overlooked(FIXED_BASE)
-        .reminder("this model rotates v too if rotary_value is true"),
+        .cases(&[(On("rotary_value"), Change(|row| row.reminder(ROTATES_V)))]),
     family("sarvam_mla").interleaved().latent(64).length(4096).reads_rope_interleave(),
     family("sarvam_moe").head(Fixed(64)).layers(19).length(131_072).theta(8e6).partial(1.0),
     family("seed_oss").head(FixedUnlessNull(128)).sizes(4096, 80).layers(64).length(524_288),
@@ -253,8 +255,14 @@ pub static TEXT: &[Family] = &[
     family("starcoder2").sizes(3072, 24).layers(30).length(4096),
     family("step3p5").head(Fixed(128)).layers(45).length(128_000).partial(1.0).pattern(ALL_FULL.allows_extra_layers())
         .layer_types(STEP3).fills_entries().entries_stand_alone()
-        .cases(&[(All(&[Lacks("rope_theta"), Lacks("rope_parameters")]), Remind("rope_theta is missing, so every layer \
-            has a base of 10000; the published files of this model state other bases, fractions and a scaling"))])
+        .rotated(Flagged("use_rope_layers"))
+        .cases(&[
+            (All(&[Lacks("rope_theta"), Lacks("rope_parameters")]), Refuse("the published models have other bases, fractions \
+                and scaling than the defaults, so read the config.json that comes with the weights")),
+            (All(&[Has("yarn_only_types"), Has("rope_scaling"), Holds("yarn_only_types", SLIDING)]), Refuse(SCALED_TYPES)),
+            (All(&[Has("yarn_only_types"), Has("rope_scaling"), Not(&Holds("yarn_only_types", FULL))]), Refuse(SCALED_TYPES)),
+            (Has("yarn_only_types"), Accept),
+        ])
         .lists(&[("rope_theta", "rope_theta"), ("partial_rotary_factor", "partial_rotary_factors")]),
     family("timesfm2_5").head(Fixed(80)).layers(20).length(16384),
     family("ultrabert").length(32768).pattern(sliding_then_full(3).older_list("attention_windows", [FULL, SLIDING]))

@@ -2,10 +2,13 @@
 
 use super::layers::Rotated::ByNoRopeLayers;
 use super::row::Head::{AlwaysSplit, Fixed};
-use super::row::Then::{Accept, Change, Refuse, Remind, Scale};
-use super::row::{Family, own_code};
+use super::row::Then::{Change, Refuse, Scale};
+use super::row::{Family, ScaleRule, own_code};
 use super::shared::GPT_OSS;
-use super::when::When::{self, All, Always, Any, Exceeds, Has, Is, IsNot, Lacks, Off, On};
+use super::when::When::{
+    self, All, Always, Any, Architecture, Exceeds, Has, Is, IsNot, Lacks, Off, On,
+};
+use crate::{Pairing, RotarySlice};
 
 /// The first that fits names a row below.
 #[rustfmt::skip]
@@ -16,12 +19,16 @@ pub static SIGNATURES: &[(When, &str)] = &[
     (All(&[Has("dim"), Has("n_heads"), Any(&[Has("moe_args"), Has("nope_layer_interval")])]), "meta_llama4_params"),
     (All(&[Has("dim"), Has("n_heads")]), "meta_params"),
     (MOSHI, "moshi_original"),
+    (All(&[Architecture("xlmroberta"), ROTARY]), "jina_xlm_roberta"),
     (All(&[Has("use_rotary_positional_embeddings"), Has("attention_head_dim"), Has("temporal_compression_ratio")]),
         "CogVideoXTransformer3DModel"),
 ];
 
 /// The shape of a `params.json`, in which no model of transformers keeps its sizes.
 pub const PARAMS: When = All(&[Has("dim"), Has("n_heads"), Lacks("hidden_size")]);
+#[rustfmt::skip]
+const SMALL_LLAMA_3_2: When = Any(&[All(&[Is("dim", "2048"), Is("n_layers", "16")]), All(&[Is("dim", "3072"), Is("n_layers", "28")])]);
+const ROTARY: When = Is("position_embedding_type", "rotary");
 const MOSHI: When = All(&[Has("positional_embedding"), Has("dim"), Has("num_heads")]);
 
 /// The types that converters add to a maker's own file, whose weights keep their order. The first
@@ -35,6 +42,7 @@ pub static ADDED_TYPES: &[(&str, When, &str)] = &[
     ("llama", PARAMS, "meta_params"),
     ("mistral mixtral", PARAMS, "mistral_params"),
     ("hibiki moshi stt tts", MOSHI, "moshi_original"),
+    ("xlm-roberta", ROTARY, "jina_xlm_roberta"),
 ];
 
 /// Of Meta and Mistral, and of ExecuTorch, torchchat and MLX, which read their files.
@@ -42,7 +50,7 @@ const OTHER_PARAMS_KEYS: &str = "attention_qkv_bias block_size bos_token_id caus
     ffn_dim_multiplier ffn_exp hidden_dim kv_lora_rank llama_4_scaling lora lora_args max_batch_size max_context_len \
     max_position_embeddings max_seq_len moe moe_args multimodal multiple_of n_kv_heads n_local_heads norm_eps \
     attention_chunk_size attn_scale attn_temperature_tuning floor_scale pad_token_id q_lora_rank qk_nope_head_dim quantization \
-    quantization_args quantization_config sliding_window softmax_tempering tie_word_embeddings tied_embeddings torch_dtype \
+    qk_norm_before_rope quantization_args quantization_config sliding_window softmax_tempering tie_word_embeddings tied_embeddings torch_dtype \
     use_biases use_flash use_qk_norm use_tiktoken v_head_dim vision_args vision_chunk_size vision_encoder \
     vision_max_num_chunks vision_num_cross_attention_layers vocab_size yarn";
 const OTHER_DEEPSEEK_KEYS: &str = "dtype index_head_dim index_n_heads index_topk inter_dim kv_lora_rank max_batch_size \
@@ -60,13 +68,18 @@ pub static FORMATS: &[Family] = &[
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
             ("max_position_embeddings", "max_seq_len"), ("original_max_position_embeddings", "original_seq_len"),
             ("factor", "rope_factor"), ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow"), ("mscale_all_dim", "mscale")])
-        .cases(&[(Exceeds([("max_seq_len", 16384), ("original_seq_len", 4096)]), Scale(r#"{"rope_type": "yarn",
-            "factor": 40, "original_max_position_embeddings": 4096, "attention_factor": 1, "mscale_all_dim": 1}"#))]),
+        .cases(&[
+            (Exceeds([("max_seq_len", 16384), ("original_seq_len", 4096)]), Scale(r#"{"rope_type": "yarn",
+                "factor": 40, "original_max_position_embeddings": 4096, "attention_factor": 1, "mscale_all_dim": 1}"#)),
+            (Has("index_head_dim"), Change(|row| row.indexer(Pairing::HalfSplit, RotarySlice::Leading))),
+        ]),
     own_code("gpt_oss_original").head(Fixed(64)).theta(1.5e5).layers(36).other_keys(OTHER_GPT_OSS_KEYS)
         .keys(&[("factor", "rope_scaling_factor"), ("original_max_position_embeddings", "initial_context_length"),
             ("beta_fast", "rope_ntk_beta"), ("beta_slow", "rope_ntk_alpha")])
         .cases(&[(Always, Scale(GPT_OSS))]),
+    own_code("jina_xlm_roberta").head(AlwaysSplit).theta(1e4).keys(&[("rope_theta", "rotary_emb_base")]),
     own_code("meta_llama4_params").interleaved().theta(5e5).other_keys(OTHER_PARAMS_KEYS)
+        .scale(ScaleRule::Temperature { is_on_by_default: false })
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
             ("no_rope_layer_interval", "nope_layer_interval"), ("factor", "rope_scaling_factor"),
             ("high_freq_factor", "rope_high_freq_factor")])
@@ -82,12 +95,11 @@ pub static FORMATS: &[Family] = &[
             (Off("rope_traditional"), Change(|row| row.half_split())),
             (All(&[Has("rope_scaling.low_freq_factor"), Lacks("rope_scaling.rope_type"), Lacks("rope_scaling.type")]),
                 Scale(r#"{"rope_type": "llama3"}"#)),
-            (All(&[Lacks("rope_theta"), Lacks("rope_base")]),
-                Remind("rope_theta is missing, so the base is 10000, as in Llama 1 and 2")),
             (On("use_scaled_rope"), Scale(r#"{"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
                 "high_freq_factor": 4, "original_max_position_embeddings": 8192}"#)),
-            (On("use_scaled_rope"), Remind("use_scaled_rope gives a factor of 8, as in Meta's code; the config.json of \
-                Llama 3.2 1B and 3B states 32: for that, override with RopeParameters::with_factor")),
+            // Llama 3.2 1B and 3B were trained with 32, though Meta's code has 8 for every size.
+            (All(&[On("use_scaled_rope"), SMALL_LLAMA_3_2]), Scale(r#"{"rope_type": "llama3", "factor": 32,
+                "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}"#)),
         ]),
     own_code("mistral_params").interleaved().theta(1e6).other_keys(OTHER_PARAMS_KEYS)
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
@@ -106,8 +118,6 @@ pub static FORMATS: &[Family] = &[
             (All(&[Has("yarn"), Has("qk_rope_head_dim")]),
                 Scale(r#"{"rope_type": "yarn", "attention_factor": 1, "mscale_all_dim": 1}"#)),
             (All(&[Has("yarn"), Off("yarn.apply_scale")]), Scale(r#"{"rope_type": "yarn", "attention_factor": 1}"#)),
-            (Has("llama_4_scaling.original_max_position_embeddings"), Accept),
-            (Has("llama_4_scaling"), Remind("this model also scales q by its position, with llama_4_scaling")),
         ]),
     own_code("moshi_original").interleaved().head(AlwaysSplit).theta(1e4)
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "num_heads"), ("num_hidden_layers", "num_layers"),

@@ -14,6 +14,8 @@ pub enum When {
     Is(&'static str, &'static str),
     /// The key holds something else.
     IsNot(&'static str, &'static str),
+    /// Both keys are stated, with different values.
+    Differ(&'static str, &'static str),
     /// The key is a list with this string in it.
     Holds(&'static str, &'static str),
     /// The first key holds more than the second, given a default for each.
@@ -22,6 +24,7 @@ pub enum When {
     Architecture(&'static str),
     /// An enclosing config has this `model_type`.
     Inside(&'static str),
+    Not(&'static When),
     All(&'static [When]),
     Any(&'static [When]),
 }

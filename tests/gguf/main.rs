@@ -11,8 +11,7 @@ mod tools;
 mod values;
 mod writer;
 
-use candle_core::Result;
-use candle_rope::{NoteKind, RopeConfig};
+use candle_rope::{NoteKind, Result, RopeConfig};
 
 #[track_caller]
 fn assert_refused(outcome: Result<RopeConfig>, mentions: &[&str]) {

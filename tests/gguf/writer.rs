@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Cursor;
 
-use candle_core::Result;
-use candle_rope::{ConfigReader, RopeConfig};
+use candle_rope::{ConfigReader, Result, RopeConfig};
 use serde_json::{Value, json};
 
 pub const F32: u32 = 0;

@@ -241,7 +241,11 @@ impl<'a, 'k> Candidates<'a, 'k> {
             (Sections::Optional, Some(field)) if counts(&field)? != [0; 4] => {
                 (field, MropeLayout::Contiguous)
             }
-            (_, field) => {
+            (Sections::TimeOnly, Some(field)) if counts(&field)?[1..] != [0; 3] => {
+                (field, MropeLayout::Contiguous)
+            }
+            (sections, field) => {
+                let field = field.filter(|_| !matches!(sections, Sections::TimeOnly));
                 if let Some(field) = field.filter(|field| counts(field).ok() != Some([0; 4])) {
                     let message = format_args!(
                         "{} has no effect on the rotation: this architecture has one axis",

@@ -8,22 +8,26 @@ mod candidates;
 pub mod file;
 mod header;
 mod layers;
+mod query_scale;
 mod scaling;
 mod yarn;
 
+use serde_json::json;
+
 use super::field::Field;
-use super::keys::THETA;
+use super::keys::{PAIRING, THETA};
 use super::limits::MAX_LAYERS;
 use super::overrides::Overrides;
 use super::report::NoteKind;
 use super::request::FrontEnd;
-use super::stated::{LayerClass, Layers, Stated, Unread, UnrotatedLayer};
+use super::stated::{LayerClass, Layers, Stated, StatedIndexer, Unread, UnrotatedLayer};
 use super::usage::Usage;
 use super::value::{printable, quote};
-use crate::convention::{FULL, SLIDING, Tower};
+use crate::convention::{FULL, RotarySlice, SLIDING, Tower};
 use crate::error::{Result, bail};
 use crate::models::full_if;
 use crate::models::gguf::{self as architectures, Architecture, Scaling};
+use crate::setting::Origin;
 use candidates::{BASE, Candidates, SLIDING_BASE, default_base};
 use file::{GgufFile, Metadata};
 use layers::LayerFlags;
@@ -36,16 +40,20 @@ impl FrontEnd for GgufFile {
 
 fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>> {
     let (architecture, usage) = (file.architecture()?, Usage::new("llama.cpp"));
-    let (model_type, row) = find_row(&architecture, overrides)?;
+    let mut keys = Metadata {
+        file,
+        prefix: architecture.text()?,
+        spellings: &[],
+        usage: &usage,
+    };
+    let (model_type, row) = find_row(&architecture, &keys, overrides)?;
+    let has_all = |names: &[&str]| names.iter().all(|name| keys.nonzero(name).is_some());
+    let variant = row.variants.iter().find(|(names, _)| has_all(names));
+    let row = variant.map_or(row, |(_, variant)| variant);
+    keys.spellings = row.spellings;
     if overrides.tower == Some(Tower::Vision) {
         bail!(Unsupported: "a GGUF file states no rotation of a vision tower: read the model's config.json")
     }
-    let keys = Metadata {
-        file,
-        prefix: architecture.text()?,
-        spellings: row.spellings,
-        usage: &usage,
-    };
     let flags = LayerFlags::read(&keys, row, overrides.layer_types.as_deref())?;
     let parameters = overrides.parameters.section();
     let has_types = flags.slides.contains(&true)
@@ -67,7 +75,7 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
             continue;
         }
         let mut candidates = Candidates::new(&keys, row, slides, overrides.head_dim)?;
-        scaling::add(&mut candidates)?;
+        scaling::add(&mut candidates, &parameters)?;
         classes.push(LayerClass {
             layer_type: has_types.then(|| name.to_owned()),
             layers,
@@ -103,10 +111,18 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
     if keys.get(BASE).is_none() && !parameters.has(THETA) {
         check_default_base(&keys, row)?;
     }
-    let scales_q = keys
-        .nonzero("attention.temperature_scale")
-        .map(|_| architectures::TEMPERATURE);
-    for reminder in row.reminder.into_iter().chain(scales_q) {
+    let growing_scale = query_scale::read(&keys, row, flags.slides.contains(&true))?;
+    let indexer = row.indexer.map(|pairing| {
+        const HEAD: &str = "attention.indexer.key_length";
+        StatedIndexer {
+            head_dim: keys
+                .get(HEAD)
+                .unwrap_or(Field::new(Origin::Default, HEAD, 128)),
+            pairing: Field::new(Origin::Default, PAIRING, json!(pairing)),
+            slice: RotarySlice::Leading,
+        }
+    });
+    if let Some(reminder) = row.reminder {
         usage.note(NoteKind::Reminder, &architecture.path, reminder);
     }
     let reason = "the architecture, its layers and its scaling type do not use it";
@@ -115,7 +131,8 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
         model_type,
         layers,
         classes,
-        growing_scale: None,
+        growing_scale,
+        indexer,
         unread: unread.collect(),
         usage,
     })
@@ -123,6 +140,7 @@ fn gather<'a>(file: &'a GgufFile, overrides: &'a Overrides) -> Result<Stated<'a>
 
 fn find_row(
     architecture: &Field,
+    keys: &Metadata,
     overrides: &Overrides,
 ) -> Result<(Option<&'static str>, &'static Architecture)> {
     let name = (overrides.convention.as_deref()).unwrap_or(architecture.text()?);
@@ -139,7 +157,12 @@ fn find_row(
         return Ok((None, &Architecture::UNKNOWN));
     }
     let (path, name) = (&architecture.path, quote(&architecture.value));
+    let width = keys.get("rope.dimension_count");
     match architectures::why_refused(architecture.text()?) {
+        Some(architectures::NO_ROPE) => bail!(NoRotation: "{path} {name} has no RoPE"),
+        None if width.is_some_and(|width| width.holds(&0.into())) => {
+            bail!(NoRotation: "{path} {name} has no RoPE, as its rope.dimension_count is 0")
+        }
         Some(why) => bail!(
             Unsupported: "{path} {name} {why}. If you know that this file has a plain RoPE, state its pairing \
              with ConfigReader::pairing"
@@ -167,6 +190,12 @@ fn check_default_base(keys: &Metadata, row: &Architecture) -> Result<()> {
             ChoiceNeeded: "{key} is missing, and {} is {}: set rope_theta with ConfigReader::parameters",
             stray.path,
             quote(&stray.value)
+        )
+    }
+    if row.needs_base {
+        bail!(
+            "{key} is missing, and this model's is not the default: take rope_theta from its \
+             config.json, and give it to ConfigReader::parameters"
         )
     }
     if row.scaling == Scaling::Gemma3 {

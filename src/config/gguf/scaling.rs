@@ -6,6 +6,7 @@ use super::yarn;
 use crate::config::field::Field;
 use crate::config::keys::{self, ROPE_TYPE, ROTARY_DIM, TRAINED_LEN};
 use crate::config::report::NoteKind;
+use crate::config::section::Section;
 use crate::config::value::printable;
 use crate::error::{Result, bail};
 use crate::models::gguf::{Factors, Scaling, SlidingScaling, Width};
@@ -22,7 +23,7 @@ enum Divisors<'a> {
     ByLength { short: Field<'a>, long: Field<'a> },
 }
 
-pub(super) fn add(candidates: &mut Candidates) -> Result<()> {
+pub(super) fn add(candidates: &mut Candidates, overrides: &Section) -> Result<()> {
     let stated = candidates.keys;
     let rope_type = stated.get(TYPE);
     let name = rope_type
@@ -46,8 +47,11 @@ pub(super) fn add(candidates: &mut Candidates) -> Result<()> {
     let divisors = divisors(candidates)?;
     refuse_sliding_factor(candidates)?;
     let is_yarn = is_scaled && name == "yarn";
+    // Llama's converter writes the type and drops the factors, which an override then has to give.
+    let lacks_factors = is_scaled && name == "longrope" && matches!(divisors, Divisors::None);
     let ours = match (&factor, &divisors) {
         _ if is_yarn => "yarn",
+        _ if lacks_factors => "longrope",
         (Some(_), _) if is_scaled => "linear",
         (_, Divisors::ByLength { .. }) => "longrope",
         _ => "default",
@@ -58,14 +62,6 @@ pub(super) fn add(candidates: &mut Candidates) -> Result<()> {
         }
         _ if ours == "default" => {}
         _ => candidates.add_derived(ROPE_TYPE, "the keys and tensors of the file".into(), ours),
-    }
-    if let (Some(field), Divisors::None, "longrope") = (&rope_type, &divisors, name) {
-        let message = format_args!(
-            "{} is longrope, but the file has no factor tensors for it: set short_factor and \
-             long_factor from the model's config.json",
-            field.path
-        );
-        stated.usage.note(NoteKind::Reminder, &field.path, message);
     }
 
     add_trained_len(candidates);
@@ -87,12 +83,33 @@ pub(super) fn add(candidates: &mut Candidates) -> Result<()> {
         multiplier => multiplier,
     };
     if ours == "longrope" {
+        if candidates.row.loses_mscales
+            && !overrides.has("attention_factor")
+            && !overrides.has(ROPE_TYPE)
+        {
+            refuse_computed_mscale(multiplier.as_ref())?;
+        }
         match multiplier {
             Some(field) => candidates.add_preset("attention_factor", field),
+            None if lacks_factors => {}
             None => candidates.add_preset_default("attention_factor", 1),
         }
     } else {
         candidates.add_stated(keys::ATTENTION_MULTIPLIER, multiplier);
+    }
+    Ok(())
+}
+
+/// The converter drops Phi-MoE's `short_mscale` and `long_mscale`, and computes Phi-3's factor.
+fn refuse_computed_mscale(multiplier: Option<&Field>) -> Result<()> {
+    const PHI_3_5_MOE: f64 = 1.243163;
+    let stated = multiplier.map_or(Ok(1.0), Field::positive)?;
+    if (stated - PHI_3_5_MOE).abs() > 1e-4 {
+        bail!(
+            ChoiceNeeded: "this file has an attention factor of {stated:.4}, but the converter drops the model's \
+             own long_mscale, which is {PHI_3_5_MOE} in Phi-3.5-MoE: give the right one to \
+             ConfigReader::parameters, with RopeParameters::with_attention_factor"
+        )
     }
     Ok(())
 }

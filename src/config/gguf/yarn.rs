@@ -80,16 +80,18 @@ pub(super) fn add(candidates: &mut Candidates, factor: f64) -> Result<()> {
     let is_near = |a: f64, b: f64| (a / b - 1.0).abs() < 1e-6;
     let value = field.positive()?;
     // The converter writes two keys of a config.json here: `attention_factor`, which replaces
-    // YaRN's magnitude, and `attn_factor`, which multiplies it and which transformers ignores.
+    // YaRN's magnitude, and `attn_factor`, which multiplies it.
     // Grok has the second, and so has a model whose value exactly cancels the magnitude. A 1 is the
     // second in Laguna, and beside the other multiplier of the YaRN paper.
     let multiplies = match value {
         1.0 => scaling == Laguna || stated.get(EXT_FACTOR).is_some(),
-        _ => factor > 1.0 && is_near(value * magnitude, 1.0),
+        _ => factor > 1.0 && (value * magnitude - 1.0).abs() < 1e-4,
     };
-    if scaling == Grok || multiplies {
-        let reason = "it multiplies YaRN's magnitude, which llama.cpp does not do";
+    if scaling == Grok || (multiplies && value == 1.0) {
+        let reason = "llama.cpp overwrites it with YaRN's magnitude";
         stated.usage.confirm(&field, &1.into(), reason);
+    } else if multiplies {
+        add_departing(candidates, "attn_factor", Some(field), true);
     } else {
         add_departing(
             candidates,

@@ -274,6 +274,7 @@ impl<'a, 'c> Candidates<'a, 'c> {
             self.list
                 .push(candidate.ignored_upstream_if(!family.is_generic));
         }
+        self.add_stated_pairings()?;
         self.add_default(DIRECTION, Some(json!(family.direction)));
         self.add_default(ROTARY_SLICE, Some(json!(family.slice)));
         // In transformers, a null takes the place of the default and leaves the whole head.
@@ -286,11 +287,43 @@ impl<'a, 'c> Candidates<'a, 'c> {
         Ok(())
     }
 
+    /// The keys by which vLLM, SGLang and mistral.rs record that they hold weights in another order.
+    fn add_stated_pairings(&mut self) -> Result<()> {
+        let config = self.config;
+        let mut stated = Vec::new();
+        for key in ["is_neox_style", "rope_is_neox_style"] {
+            // True is what they do anyway in the models for which they read it.
+            if let Some(switch) = config.section.get(key)
+                && !switch.boolean()?
+            {
+                stated.push((switch, Pairing::Interleaved));
+            }
+        }
+        let mut places = [&config.section].into_iter().chain(&config.around);
+        if let Some(layout) = places.find_map(|place| place.get("_mistralrs_qk_rope_layout")) {
+            let pairing = match layout.text()? {
+                "adjacent" => Pairing::Interleaved,
+                "half_split" => Pairing::HalfSplit,
+                _ => return Err(layout.must_be("adjacent or half_split")),
+            };
+            stated.push((layout, pairing));
+        }
+        for (field, pairing) in stated {
+            let field = Field::new(Origin::File, field.path, json!(pairing));
+            let candidate = Candidate::new(PAIRING, field, Rank::TopLevel);
+            self.list
+                .push(candidate.ignored_upstream_if(!self.family.is_generic));
+        }
+        Ok(())
+    }
+
     fn add_parameters(&mut self, parameters: &Section<'a>, is_ignored: impl Fn(&str) -> bool) {
         for (key, field) in entries(parameters) {
             let name = field.path.rsplit('.').next().unwrap_or(key);
             let is_ignored = is_ignored(name)
                 || self.family.overlooks_parameter(key)
+                || (key == "attn_factor" && !field.holds(&json!(1)))
+                || (key == "apply_yarn_scaling" && *field.value == false)
                 || (key == PARTIAL && self.family.reads_alpha && parameters.has("alpha"));
             let candidate = Candidate::new(key, field, Rank::Parameters);
             self.add_parameter(candidate.ignored_upstream_if(is_ignored));
@@ -313,8 +346,9 @@ impl<'a, 'c> Candidates<'a, 'c> {
             |field: &Field| field.value.is_array() && self.family.lists.contains(&(key, name));
         let candidate = |field: Field<'a>| {
             let tower = &self.config.section.path;
-            let name = field.path.strip_prefix(tower).unwrap_or(&field.path);
-            let is_ignored = self.family.overlooks(name.trim_start_matches('.'));
+            let name = field.path.strip_prefix(tower);
+            let is_ignored =
+                name.is_none_or(|name| self.family.overlooks(name.trim_start_matches('.')));
             Candidate::new(key, field, rank).ignored_upstream_if(is_ignored)
         };
         let fields = self.config.values(name).into_iter();

@@ -4,9 +4,9 @@ use super::layer_list::{Layer, OwnValues, read_own_values, skip_layers, typed_la
 use super::tower_config::TowerConfig;
 use crate::config::limits::MAX_CLASSES;
 use crate::config::parameter_object::layer_entries;
-use crate::config::report::NoteKind;
 use crate::config::rope_types::is_parameter;
 use crate::config::section::Section;
+use crate::config::spelling::is_near_miss;
 use crate::config::stated::UnrotatedLayer;
 use crate::config::value::printable;
 use crate::convention::{FULL, SLIDING};
@@ -53,13 +53,12 @@ impl<'a> Classes<'a> {
         // Overrides add types only to a config that has none: elsewhere a new name is a typo.
         let mut added = config.overrides.parameters.layer_types();
         added.retain(|name| is_untyped && !declared.contains(name));
-        let has_usual_names = added.iter().any(|name| matches!(*name, FULL | SLIDING));
-        if is_untyped && (has_usual_names || !declared.is_empty()) {
+        if is_untyped && (added.contains(&FULL) || !declared.is_empty()) {
             // Parameters by type say nothing about a layer without one.
             layers.clear();
         }
-        report_added_types(config, &added, layers.is_empty(), declared.is_empty());
         declared.extend(added);
+        all.refuse_misspelt_types(&layers)?;
         all.layer_count = Some(layers.len()).filter(|&count| count > 0);
         skip_layers(config, &mut layers)?;
         read_own_values(config, &mut layers)?;
@@ -96,6 +95,27 @@ impl<'a> Classes<'a> {
             names.extend(layer_entries(section).map(|(name, _)| name));
         }
         names
+    }
+
+    /// An entry that no layer has is harmless, unless it was meant for a type that has layers.
+    fn refuse_misspelt_types(&self, layers: &[Layer]) -> Result<()> {
+        let in_use = |name: &str| {
+            layers
+                .iter()
+                .any(|layer| layer.layer_type.as_deref() == Some(name))
+        };
+        for (name, entry) in self.nested.iter().flat_map(layer_entries) {
+            let meant = [FULL, SLIDING]
+                .into_iter()
+                .find(|usual| is_near_miss(name, usual));
+            if let Some(meant) = meant.filter(|_| !in_use(name)) {
+                bail!(
+                    "{} is not the type of any layer: did you mean {meant}?",
+                    entry.path
+                )
+            }
+        }
+        Ok(())
     }
 
     fn has_type(&self, name: &str) -> bool {
@@ -185,24 +205,6 @@ impl<'a> Classes<'a> {
                 let (known, got) = (known.join(" or "), printable(name));
                 bail!("layer_types must hold {known} for this model, got {got}")
             }
-        }
-    }
-}
-
-/// Says what becomes of overrides for layer types in a config whose layers have none.
-fn report_added_types(config: &TowerConfig, added: &[&str], lacks_layers: bool, are_all: bool) {
-    const REMEDY: &str = "RopeConfig::with_layer_types gives them types";
-    for name in added.iter().map(|name| printable(name)) {
-        if !lacks_layers {
-            let message = format_args!(
-                "the override {name} has no effect on the rotation: no layer has this type; {REMEDY}"
-            );
-            config.usage.note(NoteKind::NoEffect, &name, message);
-        } else if are_all && added.len() == 1 {
-            let message = format_args!(
-                "the override {name} reaches every layer, as none has a type; {REMEDY}"
-            );
-            config.usage.note(NoteKind::Reminder, &name, message);
         }
     }
 }

@@ -43,6 +43,14 @@ impl When {
             }
             Self::Is(key, value) => section.at(key).filter(|field| reads(field, value)),
             Self::IsNot(key, value) => section.at(key).filter(|field| !reads(field, value)),
+            Self::Differ(key, other) => {
+                let differs = |field: &Field| {
+                    section
+                        .at(other)
+                        .is_some_and(|other| !field.holds(&other.value))
+                };
+                section.at(key).filter(differs)
+            }
             Self::Holds(key, item) => section.at(key).filter(|field| {
                 (field.value.as_array()).is_some_and(|items| items.iter().any(|own| own == item))
             }),
@@ -65,6 +73,10 @@ impl When {
                     .filter_map(|outer| outer.get("model_type"));
                 types.find(|field| *field.value == name)
             }
+            Self::Not(condition) => condition
+                .decide(subject)?
+                .is_none()
+                .then(|| unstated("model_type")),
             Self::All(conditions) => {
                 let mut first = None;
                 for condition in conditions {

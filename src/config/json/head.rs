@@ -1,12 +1,16 @@
 //! Works out the size of a head, and how many of its channels are rotated.
 
+use serde_json::json;
+
 use super::candidates::Candidates;
+use super::tower_config::TowerConfig;
 use crate::config::field::Field;
-use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, PARTIAL, ROTARY_DIM};
+use crate::config::keys::{AXES_DIMS, HEAD_DIM, Key, PAIRING, PARTIAL, ROTARY_DIM};
 use crate::config::rope_types::axes_dims;
-use crate::config::stated::{Candidate, Rank};
+use crate::config::stated::{Candidate, Rank, StatedIndexer};
 use crate::error::{Result, bail};
 use crate::models::{Blocks, Channels, Head, OwnHead};
+use crate::pairing::interleaved_if;
 use crate::setting::Origin;
 
 const HIDDEN: Key = "hidden_size";
@@ -207,4 +211,28 @@ pub fn add_width(candidates: &mut Candidates) -> Result<()> {
         candidates.add_default(PARTIAL, Some(channels / head));
     }
     Ok(())
+}
+
+/// The head and the pairing of the model's indexer, if it has one.
+pub fn indexer<'a>(config: &TowerConfig<'a>) -> Result<Option<StatedIndexer<'a>>> {
+    const HEAD: &str = "index_head_dim";
+    let Some((pairing, slice)) = config.family.indexer else {
+        return Ok(None);
+    };
+    let pairing = match config.read("indexer_rope_interleave") {
+        Some(switch) => Field::new(
+            Origin::File,
+            &switch.path,
+            json!(interleaved_if(switch.boolean()?)),
+        ),
+        None => Field::new(Origin::Default, PAIRING, json!(pairing)),
+    };
+    let head_dim = config
+        .read(HEAD)
+        .unwrap_or(Field::new(Origin::Default, HEAD, 128));
+    Ok(Some(StatedIndexer {
+        head_dim,
+        pairing,
+        slice,
+    }))
 }

@@ -1,6 +1,6 @@
 //! What the keys of a file show of its model, where its `model_type` is missing, unknown or added.
 
-use super::vocabulary::{Purpose, Topic, has_word, is_another_part, is_familiar, lists};
+use super::vocabulary::{Purpose, Topic, is_another_part, lists};
 use crate::config::field::Field;
 use crate::config::keys::{PARTIAL, ROPE_TYPE, THETA};
 use crate::config::overrides::Overrides;
@@ -40,6 +40,15 @@ fn first_that_holds<'a>(
 
 /// Why a file is not of the format that it was taken for. Keys with a topic are judged later.
 pub fn doubt_about_format(section: &Section, name: &str, format: &Family) -> Option<String> {
+    if let Some(switch) = section
+        .get("use_hf_rope")
+        .filter(|switch| *switch.value == true)
+    {
+        return Some(format!(
+            "{} = true shows weights in the order of transformers, and not of the format {name}",
+            switch.path
+        ));
+    }
     let belongs = |key: &str| {
         let is_remark = key.starts_with('_') || key == "model_type";
         is_remark
@@ -56,31 +65,23 @@ pub fn doubt_about_format(section: &Section, name: &str, format: &Family) -> Opt
     ))
 }
 
-/// Why a file with no type is not a Llama.
-pub fn doubt_about_llama(section: &Section, overrides: &Overrides) -> Result<Option<String>> {
+/// Why a file with no type may not be taken for a Llama. Many models have Llama's keys and rotate
+/// otherwise, so it has to name Llama's class, or have nothing but rope keys and sizes.
+pub fn doubt_about_llama(section: &Section) -> Result<Option<String>> {
+    let is_llama = |class| matches!(models::of_architecture(class, false), Some(("llama", _)));
+    if section.architectures().any(is_llama) {
+        return Ok(None);
+    }
+    let is_bare = |key: &str| match Topic::of(key) {
+        Some(Topic::LayerPattern) => key == "layer_types",
+        topic => topic.is_some() || key.starts_with('_') || lists(models::OTHER_BARE_KEYS, key),
+    };
+    let foreign = section.fields().find(|(key, _)| !is_bare(key));
+    let foreign = foreign.map(|(_, field)| (field, "shows this to be a whole model's config"));
+    let sign = first_that_holds(models::ROTATES_OTHERWISE.iter().copied(), section)?;
     let describe =
         |(field, why): (Field, &str)| format!("{} = {} {why}", field.path, quote(&field.value));
-    let sign = first_that_holds(models::ROTATES_OTHERWISE.iter().copied(), section)?;
-    if sign.is_some() || states_base(section, overrides)? {
-        return Ok(sign.map(describe));
-    }
-    let is_unknown = |class| models::of_architecture(class, false).is_none();
-    let class = section
-        .get("architectures")
-        .filter(|_| section.architectures().any(is_unknown));
-    let is_foreign = |key: &str| {
-        let is_of_others = lists(models::KEYS_OF_OTHER_MODELS, key)
-            || has_word(key, models::WORDS_OF_OTHER_MODELS);
-        is_of_others && !is_familiar(key)
-    };
-    let foreign = section.fields().find(|(key, _)| is_foreign(key));
-    let sign = (class.map(|class| (class, "names an unknown model")))
-        .or(foreign.map(|(_, field)| (field, "is a key of another kind of model than Llama")))
-        .or(first_that_holds(
-            models::MAY_NOT_ROTATE.iter().copied(),
-            section,
-        )?);
-    Ok(sign.map(|sign| format!("{}, and no base is stated", describe(sign))))
+    Ok(sign.or(foreign).map(describe))
 }
 
 fn states_base(section: &Section, overrides: &Overrides) -> Result<bool> {

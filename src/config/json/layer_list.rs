@@ -149,13 +149,7 @@ pub fn skip_layers(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
     let count = layers.len();
     let is_sliding = |index: usize| layers[index].layer_type.as_deref() == Some(SLIDING);
     let by_rule = |rule: &dyn Fn(usize) -> bool| (0..count).map(rule).collect();
-    let is_set = |item: Field| {
-        Ok(item
-            .value
-            .as_bool()
-            .map_or(item.non_negative(), |b| Ok(b.into()))?
-            != 0.0)
-    };
+    let is_set = |item: Field| item.flag();
     let rotated: Vec<bool> = match config.family.rotated {
         Rotated::All => return Ok(()),
         Rotated::SlidingIfWindowed if config.section.is_null("sliding_window") => return Ok(()),
@@ -189,6 +183,10 @@ pub fn skip_layers(config: &TowerConfig, layers: &mut [Layer]) -> Result<()> {
             let interval = config.count_or("no_rope_layer_interval", 4)?;
             flags.unwrap_or_else(|| by_rule(&|index| !(index + 1).is_multiple_of(interval)))
         }
+        Rotated::Flagged(key) => match per_layer(config, key, count, is_set)? {
+            Some(flags) => flags,
+            None => return Ok(()),
+        },
         Rotated::ByLayerTheta { skips_every } => {
             let flags = per_layer(config, "layer_rope_theta", count, is_set)?;
             let is_kept =

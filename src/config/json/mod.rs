@@ -9,24 +9,28 @@
 mod candidates;
 mod classes;
 mod conditions;
+mod contradictions;
 mod head;
 mod identify;
 mod layer_list;
+#[cfg(feature = "candle")]
 mod numbering;
+mod query_scale;
 mod tower;
 mod tower_config;
 mod unread;
 mod vocabulary;
 
-use super::document::{self, Document};
+use super::document::Document;
 use super::limits::MAX_LAYERS;
+#[cfg(feature = "candle")]
 use super::numbering::places::Places;
 use super::overrides::Overrides;
 use super::request::FrontEnd;
-pub(super) use super::section::{self, Section};
+use super::section::Section;
 use super::stated::{LayerClass, Layers, Stated};
 use super::usage::Usage;
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::setting::Origin;
 use candidates::Candidates;
 use classes::{Class, Classes};
@@ -58,6 +62,7 @@ impl FrontEnd for Document {
         gather(&located, overrides, usage)
     }
 
+    #[cfg(feature = "candle")]
     fn places<'a>(&'a self, overrides: &'a Overrides) -> Result<Places<'a>> {
         numbering::places(self, overrides)
     }
@@ -65,6 +70,14 @@ impl FrontEnd for Document {
 
 fn gather<'a>(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> Result<Stated<'a>> {
     let config = TowerConfig::new(located, overrides, usage)?;
+    if let (Some(both), None) = (config.family.open_pairing, overrides.pairing) {
+        bail!(
+            ChoiceNeeded: "two checkpoints share this config, and their pairing differs: {both}. Give the one \
+             for your weights to ConfigReader::pairing"
+        )
+    }
+    let growing_scale = query_scale::read(&config)?;
+    let indexer = head::indexer(&config)?;
     let all = Classes::new(&config)?;
     let mut classes = Vec::new();
     for class in &all.rotated {
@@ -89,7 +102,8 @@ fn gather<'a>(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> 
             synonyms: family.synonyms().collect(),
         },
         classes,
-        growing_scale: None,
+        growing_scale,
+        indexer,
         unread,
         usage,
     })

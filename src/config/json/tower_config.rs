@@ -7,14 +7,17 @@ use super::tower::Located;
 use super::vocabulary::topics;
 use crate::config::document::literal;
 use crate::config::field::Field;
+use crate::config::keys::{PARTIAL, THETA};
 use crate::config::limits::MAX_PARAMETERS;
 use crate::config::overrides::Overrides;
+use crate::config::parameter_object::layer_entries;
 use crate::config::report::NoteKind;
 use crate::config::section::Section;
 use crate::config::usage::Usage;
 use crate::config::value::{Object, number, quote};
+use crate::convention::Tower;
 use crate::error::{Result, bail};
-use crate::models::{COMMON_CASES, Family, Switch, Then};
+use crate::models::{Family, Switch, Then};
 use crate::setting::Origin;
 
 pub struct TowerConfig<'a> {
@@ -30,6 +33,8 @@ pub struct TowerConfig<'a> {
     pub lends_sizes: bool,
     /// What the enclosing model gives its tower in place of the family's defaults.
     inherited: Object,
+    /// The configs around a text tower, the innermost first. Those around any other are not its own.
+    pub around: Vec<Section<'a>>,
 }
 
 impl<'a> TowerConfig<'a> {
@@ -46,6 +51,10 @@ impl<'a> TowerConfig<'a> {
             // Another model's conventions may be borrowed or inferred, but not half of its sizes.
             lends_sizes: !(located.is_borrowed || (located.is_untyped && has_sizes)),
             inherited: literal(located.inherited)?,
+            around: match located.family.tower() {
+                Tower::Text => located.enclosing.iter().rev().cloned().collect(),
+                Tower::Vision => Vec::new(),
+            },
         };
         if config.family.has_own_code {
             config.usage.upstream = "the model's own code";
@@ -62,7 +71,7 @@ impl<'a> TowerConfig<'a> {
 
     /// Settles which of the models that share the row this one is.
     fn apply_cases(&mut self, enclosing: &[Section<'a>]) -> Result<()> {
-        for &(when, then) in self.family.cases.iter().chain(COMMON_CASES) {
+        for &(when, then) in self.family.cases {
             let mut subject = Subject {
                 section: &self.section,
                 enclosing,
@@ -89,7 +98,6 @@ impl<'a> TowerConfig<'a> {
                     }
                 }
                 Then::Scale(parameters) => self.own_scaling = Some((field, parameters)),
-                Then::Remind(text) => self.usage.note(NoteKind::Reminder, &field.path, text),
                 Then::Refuse(reason) if field.value.is_null() => {
                     bail!(
                         Unsupported: "{} is missing, which is not supported: {reason}",
@@ -132,8 +140,23 @@ impl<'a> TowerConfig<'a> {
         let inherited = inherited.filter(|_| !self.section.is_null(key));
         let mut fields = self.own_values(key);
         fields.extend(self.section.get(key));
+        // These beat a mere default, as Fuyu's base does. Any value of the tower's own beats them.
+        if fields.is_empty()
+            && matches!(key, THETA | PARTIAL)
+            && !self.section.is_null(key)
+            && !self.has_parameter(key)
+        {
+            fields.extend(self.around.iter().find_map(|outer| outer.get(key)));
+        }
         fields.extend(inherited.map(Field::into_owned));
         fields
+    }
+
+    fn has_parameter(&self, key: &str) -> bool {
+        let has = |object: &Section| {
+            object.has(key) || layer_entries(object).any(|(_, entry)| entry.has(key))
+        };
+        self.parameters.iter().any(has)
     }
 
     /// The value that counts for a key outside `rope_parameters`.

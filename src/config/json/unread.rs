@@ -2,18 +2,20 @@
 
 use serde_json::{Value, json};
 
+use super::contradictions::contradiction;
 use super::tower::Located;
 use super::tower_config::TowerConfig;
-use super::vocabulary::{Purpose, Topic, nested_keys};
-use crate::Pairing;
+use super::vocabulary::{Purpose, Topic, is_about_rope, meant_by, nested_keys};
 use crate::config::field::Field;
 use crate::config::keys::*;
 use crate::config::limits::MAX_ROPE_KEYS;
-use crate::config::parameter_object::unread_parameters;
+use crate::config::parameter_object::{stated_type, unread_parameters};
+use crate::config::rope_types::RopeType;
 use crate::config::section::Section;
-use crate::config::stated::{LayerClass, Rank, Unread, WHAT_TO_FIND_OUT};
+use crate::config::stated::{LayerClass, Rank, Refusal, Unread, WHAT_TO_FIND_OUT};
 use crate::convention::{Axes, Tower};
-use crate::error::{Result, bail};
+use crate::error::{ErrorKind, Result, bail};
+use crate::pairing::interleaved_if;
 
 const NOT_READ: &str = "this model does not read it";
 const OUTSIDE: &str = "it is outside the text tower's own config";
@@ -53,7 +55,19 @@ pub fn collect<'a>(
             let is_own = (topic.is_size() && (tower.has(key) || tower.has(HEAD_DIM)))
                 || (topic.is_about_layers() && tower.has(key));
             if !is_own && tower.object.get(key) != Some(&field.value) {
-                list.add(topic, field, OUTSIDE)?;
+                // Someone who adds a scaling to a composite model is apt to put it at the top.
+                let scaling = outer.child(key).filter(|_| key == "rope_scaling");
+                let is_scaling = scaling
+                    .and_then(|object| stated_type(&object))
+                    .is_some_and(RopeType::scales);
+                let refusal = is_scaling.then(|| {
+                    let message = format!(
+                        "is outside {}, which has no scaling: move it there",
+                        tower.path
+                    );
+                    Refusal::new(ErrorKind::ChoiceNeeded, message).unless_stated(&[ROPE_TYPE])
+                });
+                list.add_or_refuse(topic, field, OUTSIDE, refusal)?;
             }
         }
         for (topic, field) in nested_keys(outer, Purpose::Audit(kind), &read)? {
@@ -73,7 +87,20 @@ struct List<'a, 'c> {
 impl<'a> List<'a, '_> {
     fn add_tower(&mut self, tower: &Section<'a>) -> Result<()> {
         let family = &self.config.family;
+        let own = || family.rope_keys().filter(|key| is_about_rope(key));
         for (key, field) in tower.fields() {
+            if let Some(meant) = meant_by(key, own()) {
+                let is_repeat = tower
+                    .get(meant)
+                    .is_some_and(|right| right.holds(&field.value));
+                let message = format!("is not a key that this model reads: did you mean {meant}?");
+                let refusal = (!is_repeat).then(|| Refusal::new(ErrorKind::BadValue, message));
+                self.push(Unread {
+                    refusal,
+                    ..Unread::new(field, NOT_READ)
+                })?;
+                continue;
+            }
             let Some(topic) = Topic::of(key).filter(|_| !family.switches_ids_by(key)) else {
                 continue;
             };
@@ -91,19 +118,35 @@ impl<'a> List<'a, '_> {
                 // These say nothing new where another key gives the size of a head.
                 _ if matches!(key, "head_dim" | "hidden_size" | "num_attention_heads") => {}
                 _ if topic.is_size() && family.has_own_key(key) => {}
-                _ => self.add(topic, field, NOT_READ)?,
+                _ => {
+                    let refusal = contradiction(family, key, topic, &field.value);
+                    self.add_or_refuse(topic, field, NOT_READ, refusal)?
+                }
             }
         }
         Ok(())
     }
 
     fn add(&mut self, topic: Topic, field: Field<'a>, reason: &'static str) -> Result<()> {
+        self.add_or_refuse(topic, field, reason, None)
+    }
+
+    fn add_or_refuse(
+        &mut self,
+        topic: Topic,
+        field: Field<'a>,
+        reason: &'static str,
+        refusal: Option<Refusal>,
+    ) -> Result<()> {
         if self.is_harmless(topic, &field) {
             return Ok(());
         }
         self.push(Unread {
             claim: claim(topic, &field.value),
-            refusal: self.refusal(topic, &field),
+            refusal: self
+                .doubt(topic, &field)
+                .map(|doubt| Refusal::new(ErrorKind::UnknownModel, doubt))
+                .or(refusal),
             ..Unread::new(field, reason)
         })
     }
@@ -119,8 +162,8 @@ impl<'a> List<'a, '_> {
         Ok(())
     }
 
-    /// Why a note is not enough, if the value would be left unread.
-    fn refusal(&self, topic: Topic, field: &Field) -> Option<String> {
+    /// Why the value, if it is left unread, shows the file to be of another model.
+    fn doubt(&self, topic: Topic, field: &Field) -> Option<String> {
         let Located {
             is_untyped,
             is_stated,
@@ -170,7 +213,14 @@ impl<'a> List<'a, '_> {
         let sizes = family.sizes;
         match topic {
             Topic::UsesRope => *value == true,
-            Topic::UsesAlibi => *value == false,
+            Topic::Rope => field.path.ends_with("rope_mode") && *value == "3d",
+            Topic::ReplacesRope => *value == false,
+            Topic::RotatedLayers => {
+                let is_set = |flag: &Value| *flag == true || *flag == 1;
+                value
+                    .as_array()
+                    .is_some_and(|flags| flags.iter().all(is_set))
+            }
             Topic::UsesMrope => *value == matches!(family.rules.axes, Axes::Mrope(_)),
             Topic::EmbeddingType => matches!(value.as_str(), Some("rope" | "rotary")),
             Topic::HiddenSize => repeats("hidden_size", sizes.map(|sizes| sizes.0)),
@@ -194,21 +244,18 @@ impl<'a> List<'a, '_> {
 fn claim(topic: Topic, value: &Value) -> Option<(Key, Value)> {
     let key = match topic {
         Topic::Interleaved | Topic::HalfSplit => {
-            let pairing = match value.as_bool()? == (topic == Topic::Interleaved) {
-                true => Pairing::Interleaved,
-                false => Pairing::HalfSplit,
-            };
+            let pairing = interleaved_if(value.as_bool()? == (topic == Topic::Interleaved));
             return Some((PAIRING, json!(pairing)));
         }
-        Topic::EmbeddingType if value == "rope_gptj" => {
-            return Some((PAIRING, json!(Pairing::Interleaved)));
+        Topic::EmbeddingType if value == "rope_gptj" || value == "rope_gpt_neox" => {
+            return Some((PAIRING, json!(interleaved_if(value == "rope_gptj"))));
         }
         Topic::RopeType => return Some((ROPE_TYPE, value.as_str()?.into())),
         Topic::Theta => THETA,
         Topic::Fraction => PARTIAL,
-        Topic::RotaryDim => ROTARY_DIM,
+        Topic::RotaryDim | Topic::RotarySlice => ROTARY_DIM,
         Topic::TrainedLength => MAX_LEN,
-        Topic::HeadDim => HEAD_DIM,
+        Topic::HeadDim | Topic::GlobalHeadDim => HEAD_DIM,
         _ => return None,
     };
     Some((key, value.as_f64()?.into()))

@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::config::field::Field;
 use crate::config::limits::MAX_UNREAD;
 use crate::config::section::Section;
+use crate::config::spelling::is_near_miss;
 use crate::config::value::{Object, printable};
 use crate::convention::Tower;
 use crate::error::{Result, bail};
@@ -19,13 +20,19 @@ pub enum Topic {
     RopeType,
     Fraction,
     RotaryDim,
+    /// The rotated part of a head in latent attention.
+    RotarySlice,
     TrainedLength,
     Interleaved,
     HalfSplit,
     UsesRope,
     UsesMrope,
-    UsesAlibi,
+    /// A switch that turns RoPE off, or replaces it.
+    ReplacesRope,
+    /// A flag for each layer, true where it is rotated.
+    RotatedLayers,
     EmbeddingType,
+    GlobalHeadDim,
     HeadDim,
     HiddenSize,
     HeadCount,
@@ -35,19 +42,22 @@ pub enum Topic {
 
 #[rustfmt::skip]
 static SPELLINGS: &[(Topic, &str)] = &[
-    (Topic::Rope, "global_head_dim swa_head_dim axes_dims axes_dim max_period"),
+    (Topic::Rope, "swa_head_dim axes_dims axes_dim max_period"),
     (Topic::Theta, "rope_theta theta rotary_emb_base rotary_base rope_base rope_freq_base rope_embedding_base \
         rope_freq_constant"),
     (Topic::RopeType, "rope_type"),
     (Topic::Fraction, "partial_rotary_factor rotary_pct rope_pct rotary_emb_fraction rotary_percent rotary_percentage"),
-    (Topic::RotaryDim, "rotary_dim rope_dim rope_head_dim qk_rope_head_dim"),
+    (Topic::RotaryDim, "rotary_dim rotary_embedding_dim"),
+    (Topic::RotarySlice, "rope_dim rope_head_dim qk_rope_head_dim"),
     (Topic::TrainedLength, "original_max_position_embeddings"),
     (Topic::Interleaved, "rope_interleave rope_interleaved rope_traditional rotary_interleaved rotary_emb_interleaved"),
     (Topic::HalfSplit, "is_neox_style rope_is_neox_style use_neox_rotary_style use_hf_rope"),
     (Topic::UsesRope, "rope rotary use_rope use_rotary_pos_emb use_rotary_embedding use_rotary_embeddings"),
     (Topic::UsesMrope, "use_mrope"),
-    (Topic::UsesAlibi, "alibi use_alibi"),
+    (Topic::ReplacesRope, "alibi use_alibi no_rope"),
+    (Topic::RotatedLayers, "use_rope_layers no_rope_layers"),
     (Topic::EmbeddingType, "position_embedding_type"),
+    (Topic::GlobalHeadDim, "global_head_dim"),
     (Topic::HeadDim, "head_dim kv_channels attention_head_dim attention_head_size head_size d_head d_kv dim_head"),
     (Topic::HiddenSize, "hidden_size n_embd n_embed d_model dim model_dim embed_dim vt_hidden_size"),
     (Topic::HeadCount, "num_attention_heads n_head n_heads num_heads attention_heads heads vt_num_attention_heads"),
@@ -74,7 +84,7 @@ static PARTS: &[(Part, &str)] = &[
     (Part::Other, "projector connector adapter adaptor aligner perceiver resampler qformer tokenizer conditioners"),
     (Part::Tower(Tower::Text), "text llm language"),
     (Part::Tower(Tower::Vision), "vision visual vit image img video sam"),
-    (Part::Other, "audio speech acoustic semantic whisper codec dac token2wav code2wav vq vae mask detr \
+    (Part::Other, "audio speech acoustic semantic whisper codec dac token2wav code2wav vq vae dit mask detr \
         quantization label2id id2label"),
     (Part::Unclear, "talker predictor depth encoder head grounding patch ffn mlp moe linear mamba ssm sparse \
         index indexer"),
@@ -90,17 +100,19 @@ pub enum Purpose {
     Find(Tower),
 }
 
-/// The keys of a Llama's config that say nothing of its rotation.
-const OTHER_LLAMA_KEYS: &str = "_name_or_path architectures attention_bias attention_dropout \
-    bos_token_id dtype eos_token_id hidden_act initializer_range intermediate_size \
-    max_position_embeddings mlp_bias model_type num_key_value_heads pad_token_id pretraining_tp \
-    rms_norm_eps tie_word_embeddings torch_dtype transformers_version use_cache vocab_size";
+/// Keys with a word for RoPE in them, which say nothing of the angles.
+const IRRELEVANT_KEYS: &str = "flash_rotary qk_norm_before_rope";
+
+/// The keys whose misspellings are refused.
+const OFTEN_TYPED_KEYS: &str = "rope_theta rope_scaling rope_parameters partial_rotary_factor \
+    original_max_position_embeddings rotary_dim rotary_pct rotary_emb_base rope_local_base_freq";
 
 impl Topic {
     pub fn of(key: &str) -> Option<Self> {
         let spelt = SPELLINGS.iter().find(|(_, names)| lists(names, key));
         let topic = spelt.map(|(topic, _)| *topic);
-        topic.or_else(|| has_word(key, ROPE_WORDS).then_some(Self::Rope))
+        let is_about_rope = || is_about_rope(key) && !lists(IRRELEVANT_KEYS, key);
+        topic.or_else(|| is_about_rope().then_some(Self::Rope))
     }
 
     pub fn is_size(self) -> bool {
@@ -123,9 +135,15 @@ pub fn is_about_rope(path: &str) -> bool {
     has_word(path, ROPE_WORDS)
 }
 
-/// Whether a key is one that a Llama has, or one whose topic is known.
-pub fn is_familiar(key: &str) -> bool {
-    lists(OTHER_LLAMA_KEYS, key) || Topic::of(key).is_some()
+/// The rope key that this one is a misspelling of. `own` are further keys that the model reads.
+pub fn meant_by(key: &str, own: impl Iterator<Item = &'static str>) -> Option<&'static str> {
+    let known: Vec<_> = OFTEN_TYPED_KEYS
+        .split_ascii_whitespace()
+        .chain(own)
+        .collect();
+    let meant = known.iter().find(|known| is_near_miss(key, known))?;
+    let is_real = known.contains(&key) || SPELLINGS.iter().any(|(_, names)| lists(names, key));
+    (!is_real).then_some(meant)
 }
 
 pub fn lists(names: &str, name: &str) -> bool {

@@ -28,6 +28,17 @@ pub struct ResolvedRotation {
 }
 
 impl ResolvedRotation {
+    /// Whether the caller or the file gave a key its value. A file's rope type of `default` does
+    /// not count, since transformers writes one into every file.
+    pub fn states(&self, key: Key) -> bool {
+        let setting = self.settings.iter().find(|setting| setting.key == key);
+        setting.is_some_and(|setting| match setting.origin {
+            Origin::Override => true,
+            Origin::Default => false,
+            Origin::File | Origin::Derived => setting.value != "default",
+        })
+    }
+
     /// Whether the rotation has this value for a key, stated or not.
     pub fn has(&self, key: Key, value: &Value) -> bool {
         let channels = 2.0 * self.spec.unscaled.inv_freq().len() as f64;

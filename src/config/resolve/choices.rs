@@ -6,10 +6,8 @@ use serde_json::{Value, json};
 
 use crate::config::field::Field;
 use crate::config::keys::{HEAD_DIM, Key, ROPE_TYPE, THETA, TRAINED_LEN};
-use crate::config::report::NoteKind;
 use crate::config::stated::{Candidate, Rank};
 use crate::config::usage::Usage;
-use crate::config::value::quote;
 use crate::convention::Rules;
 use crate::error::{Error, ErrorKind, Result};
 use crate::setting::{Origin, Setting};
@@ -19,15 +17,15 @@ pub struct Choices<'a> {
     pub usage: &'a Usage,
     /// In order of precedence.
     candidates: Vec<Candidate<'a>>,
-    /// The values that were stated for another rope type than the chosen one, with its name.
-    carried: Vec<(Field<'a>, &'static str)>,
+    /// Whether an override has replaced a scaling that the file or the model has.
+    pub replaces_scaling: bool,
     settings: Vec<Setting>,
 }
 
 impl<'a> Choices<'a> {
     pub fn new(
         candidates: Vec<Candidate<'a>>,
-        carried: Vec<(Field<'a>, &'static str)>,
+        replaces_scaling: bool,
         rules: Rules,
         usage: &'a Usage,
     ) -> Self {
@@ -35,7 +33,7 @@ impl<'a> Choices<'a> {
             rules,
             usage,
             candidates,
-            carried,
+            replaces_scaling,
             settings: Vec::new(),
         }
     }
@@ -110,23 +108,7 @@ impl<'a> Choices<'a> {
         if best.ignored_upstream && !theirs.is_some_and(|theirs| theirs.field.holds(&field.value)) {
             self.usage.depart(&field);
         }
-        if let Some(old_type) = self.carried_from(key) {
-            let (path, value) = (&field.path, quote(&field.value));
-            let message = format_args!(
-                "{path} = {value} was stated for the rope type {old_type}, and carries over to the \
-                 type that replaces it: override it too if that is not meant"
-            );
-            self.usage.note(NoteKind::Reminder, path, message);
-        }
         Some(self.record(key, field))
-    }
-
-    /// The rope type that the best value of a key was stated for, if that is not the chosen one.
-    pub fn carried_from(&self, key: &str) -> Option<&'static str> {
-        let best = &self.candidates(key).next()?.field;
-        let is_best = |field: &Field| (field.origin, &field.path) == (best.origin, &best.path);
-        let carried = self.carried.iter().find(|(field, _)| is_best(field));
-        carried.map(|(_, old_type)| *old_type)
     }
 
     /// A key that holds one of the variants of an enum.
@@ -159,6 +141,10 @@ impl<'a> Choices<'a> {
             TRAINED_LEN => {
                 ": state it with RopeParameters::with_original_max_position_embeddings, which for a \
                  file goes to ConfigReader::parameters"
+            }
+            "short_factor" | "long_factor" => {
+                ": take both lists from the model's config.json, and give them to \
+                 ConfigReader::parameters, with RopeParameters::longrope"
             }
             _ => "",
         };

@@ -31,23 +31,22 @@ pub fn choose<'a>(
         }
     }
     let old_type = replaced_type(&candidates);
-    let of_old_type =
-        |candidate: &Candidate| old_type.filter(|old_type| old_type.has_key(candidate.key));
-    // A preset is the model's default for its own type alone.
-    let is_preset =
-        |candidate: &Candidate| matches!(candidate.rank, Rank::FixedPreset | Rank::Preset);
-    candidates.retain(|candidate| !(is_preset(candidate) && of_old_type(candidate).is_some()));
-    let carried = candidates.iter().filter_map(|candidate| {
-        let stated_for = match candidate.field.origin {
-            Origin::File => of_old_type(candidate).map(RopeType::name),
-            _ => overrides.carried_from(&candidate.field),
-        };
-        Some((candidate.field.clone(), stated_for?))
-    });
-    let carried = carried.collect();
+    candidates.retain(
+        |Candidate {
+             key, field, rank, ..
+         }| {
+            let is_stale =
+                *rank != Rank::Override && old_type.is_some_and(|old| old.takes_along(key));
+            if is_stale {
+                stated.usage.mark_used(field);
+            }
+            !is_stale
+        },
+    );
+    let replaces_scaling = old_type.is_some_and(RopeType::scales);
     Ok(Choices::new(
         candidates,
-        carried,
+        replaces_scaling,
         class.rules,
         &stated.usage,
     ))

@@ -4,5 +4,5 @@ mod axes;
 pub mod build;
 mod choices;
 pub mod choose;
+pub mod indexer;
 mod scaling;
-pub(super) use super::usage;

@@ -6,7 +6,9 @@ use super::row::SlidingBase::{Global, Own, OwnOrDefault, OwnOrGlobal};
 use super::row::SlidingScaling::{Plain, Scaled, Unscaled};
 use super::row::When::{NotCompressed, UnlessWindowIsZero, WithLayers, WithWindow};
 use super::row::{Architecture, Scaling, Sections, Sliding, Spellings, Unrotated, Width};
-use crate::MropeLayout;
+use crate::models::shared::{BEAM_SCALE, ROTATES_OUTPUT};
+use crate::query_scale::Growth;
+use crate::{MropeLayout, Pairing};
 
 const HALF: Architecture = Architecture::HALF;
 const INTERLEAVED: Architecture = Architecture::INTERLEAVED;
@@ -29,7 +31,8 @@ const GEMMA3: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.freq_base", "rope.globa
 const LAGUNA: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.freq_base_swa", "rope.swa.freq_base"),
     ("rope.dimension_count_swa", "rope.swa.dimension_count"), ("rope.partial_rotary_factor_swa", "rope.swa.partial_rotary_factor")];
 #[rustfmt::skip]
-const MISTRAL3: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim")];
+const MISTRAL3: Spellings = &[BETA_FAST, BETA_SLOW, ("rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim"),
+    ("attention.temperature_scale", "rope.scaling_beta")];
 #[rustfmt::skip]
 const SECTIONS: Spellings = &[("rope.dimension_sections", "rope.mrope_section"), ("rope.dimension_sections", "mrope_sections")];
 
@@ -37,10 +40,20 @@ const FLAGS: Sliding = Sliding::FLAGS;
 const GLOBAL: &[Unrotated] = &[Unrotated::Global];
 const LINEAR_ATTENTION: &[Unrotated] = &[Unrotated::Recurrent(Some(4))];
 
-const INDEXER: &str = "the attention's indexer pairs its own q and k half-split";
-const TURNED_BACK: &str = "the model also turns the output of attention back by the query's angle";
-pub const TEMPERATURE: &str =
-    "the model may also scale q by its position, which is not part of the rotation";
+/// A draft model is built like its target: DeepSeek V4, Mistral Large 4, or any other.
+#[rustfmt::skip]
+const DFLASH: Architecture = HALF.factors(AllLayers).sections(Sections::TimeOnly).unrotated(BY_PATTERN).variants(&[
+    (&["hyper_connection.count"], INTERLEAVED.scaling(Scaling::Never).width(Width::Trailing).reminder(ROTATES_OUTPUT)),
+    (&["attention.kv_lora_rank", "rope.dimension_count"], MISTRAL_LARGE4),
+    (&["attention.kv_lora_rank"], MISTRAL_LARGE4.width(Width::Leading)),
+]);
+const BY_PATTERN: &[Unrotated] = &[Unrotated::ByPattern];
+const MISTRAL_LARGE4: Architecture = LATENT
+    .factors(AllLayers)
+    .scaling(Scaling::MistralLarge)
+    .unrotated(BY_PATTERN);
+
+pub const NO_ROPE: &str = "has no RoPE";
 
 const fn period(period: usize) -> Sliding {
     Sliding::period(period)
@@ -59,8 +72,8 @@ const ROTATED: &[(&str, Architecture)] = &[
       maincoder moshi neo-bert olmo pockettts tiny-voca xverse", INTERLEAVED),
     ("arcee eagle3 granitemoe llama llama-embed minicpm nanbeige", LLAMA),
     ("apertus exaone phi3", HALF.factors(AllLayers)),
-    ("phimoe", HALF.factors(AllLayers).reminder("the converter drops short_mscale and long_mscale")),
-    ("mistral3", LLAMA.scaling(Scaling::Mistral).spellings(MISTRAL3).reminder(TEMPERATURE)),
+    ("phimoe", HALF.factors(AllLayers).loses_mscales()),
+    ("mistral3", LLAMA.scaling(Scaling::Mistral).spellings(MISTRAL3)),
     ("grok", HALF.scaling(Scaling::Grok)),
     ("k2-horizon", HALF.scaling(Scaling::Betas)),
     ("hunyuan-dense", HALF.scaling(Scaling::Alpha)),
@@ -70,13 +83,13 @@ const ROTATED: &[(&str, Architecture)] = &[
     // Latent attention.
     ("hy_v4 plm", LATENT),
     ("deepseek2 glm4moelite", LATENT.scaling(Scaling::DeepSeek2)),
-    ("deepseek32", LATENT.scaling(Scaling::DeepSeek).reminder(INDEXER)),
+    ("deepseek32", LATENT.scaling(Scaling::DeepSeek).indexer(Pairing::HalfSplit)),
     ("mistral4 xing4_0", LATENT.scaling(Scaling::DeepSeek)),
-    ("glm-dsa", LATENT.scaling(Scaling::Glm)),
+    ("glm-dsa", LATENT.scaling(Scaling::Glm).indexer(Pairing::Interleaved)),
     ("minicpm3", HALF.width(Width::Latent).factors(AllLayers).loses_base()),
-    ("mistral-large4", LATENT.factors(AllLayers).scaling(Scaling::MistralLarge).unrotated(&[Unrotated::ByPattern])),
+    ("mistral-large4", MISTRAL_LARGE4),
     ("bailingmoe3", LATENT.sections(Sections::Optional).unrotated(&[Unrotated::WithoutKeys])),
-    ("dots3note", LATENT.sliding(FLAGS.turns(Own, Scaled)).reminder(INDEXER)),
+    ("dots3note", LATENT.sliding(FLAGS.turns(Own, Scaled))),
 
     // MRoPE.
     ("paddleocr qwen25vl qwen2vl", CONTIGUOUS),
@@ -103,8 +116,8 @@ const ROTATED: &[(&str, Architecture)] = &[
     ("olmo2 olmo3", HALF.sliding(period(4).when(WithWindow).turns(Global, Plain))),
     ("mellum", HALF.sliding(period(4).when(WithWindow).turns(OwnOrGlobal, Plain))),
     ("laguna", HALF.sliding(period(4).global_first().when(WithWindow).turns(OwnOrGlobal, Plain)).scaling(Scaling::Laguna).width(Width::LeadingOrFraction).spellings(LAGUNA)),
-    ("step35", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled)).factors(GlobalLayers).width(Width::HalvedInGlobalLayers)),
-    ("deepseek4 deepseek41", INTERLEAVED.sliding(FLAGS.when(NotCompressed).turns(Global, Plain)).scaling(Scaling::Compressed).width(Width::Trailing).reminder(TURNED_BACK)),
+    ("step35", HALF.sliding(FLAGS.turns(OwnOrDefault, Unscaled)).factors(GlobalLayers).width(Width::HalvedInGlobalLayers).needs_base()),
+    ("deepseek4 deepseek41", INTERLEAVED.sliding(FLAGS.when(NotCompressed).turns(Global, Plain)).scaling(Scaling::Compressed).width(Width::Trailing).reminder(ROTATES_OUTPUT)),
     ("lfm3", HALF.sliding(FLAGS.turns(Own, Unscaled)).factors(RequiredInGlobalLayers).unrotated(&[Unrotated::WithoutKeys])),
 
     // Only sliding layers rotate.
@@ -113,14 +126,16 @@ const ROTATED: &[(&str, Architecture)] = &[
     ("exaone-moe", HALF.factors(AllLayers).sliding(period(4)).unrotated(GLOBAL)),
     ("exaone4", HALF.factors(AllLayers).sliding(period(4).when(WithLayers(64))).unrotated(GLOBAL)),
     ("kolibri1 maion-coder", HALF.sliding(FLAGS).unrotated(GLOBAL)),
-    ("beam maple", HALF.sliding(FLAGS.turns(OwnOrGlobal, Scaled)).unrotated(GLOBAL)),
+    ("maple", HALF.sliding(FLAGS.turns(OwnOrGlobal, Scaled)).unrotated(GLOBAL)),
+    ("beam", HALF.sliding(FLAGS.turns(OwnOrGlobal, Scaled)).unrotated(GLOBAL).unrotated_scale(BEAM_SCALE)),
     ("muse-glimmer", INTERLEAVED.sliding(period(4).turns(OwnOrGlobal, Unscaled)).unrotated(GLOBAL)),
     ("muse-spark", INTERLEAVED.sliding(FLAGS.turns(Own, Unscaled)).unrotated(GLOBAL)),
 
     // Other layers are left out.
+    ("dflash", DFLASH),
     ("smollm3", INTERLEAVED.unrotated(&[Unrotated::EveryFourth])),
     ("afmoe", HALF.sliding(period(4).when(WithWindow).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::EveryFourth])),
-    ("llama4", LLAMA.sliding(period(4).when(UnlessWindowIsZero).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::EveryFourthIfSliding]).reminder(TEMPERATURE)),
+    ("llama4", LLAMA.sliding(period(4).when(UnlessWindowIsZero).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::EveryFourthIfSliding]).unrotated_scale(Growth::llama4(0.1, 8192))),
     ("smallthinker", HALF.sliding(period(4).global_first().when(WithWindow).turns(OwnOrGlobal, Scaled)).unrotated(&[Unrotated::FirstOfFourIfSliding])),
     ("domynedge flint", HALF.sliding(FLAGS).unrotated(&[Unrotated::ByRequiredPattern])),
     ("granite_swa", LLAMA.sliding(FLAGS).unrotated(&[Unrotated::ByPattern])),
@@ -142,11 +157,10 @@ const ROTATED: &[(&str, Architecture)] = &[
 /// The rest, each with what follows its name in the error.
 #[rustfmt::skip]
 const REFUSED: &[(&str, &str)] = &[
-    ("arwkv7 bert bloom glm5-next gpt2 inkling2 inkling2_loop jais jamba jina-bert-v2 kimi-k3 \
+    ("arwkv7 bert bloom glm5-next glm5next gpt2 inkling2 inkling2_loop jais jamba jina-bert-v2 kimi-k3 \
       kimi-k31 kimi-linear kokoro mamba mamba2 metis16 mpt nemotron_h nemotron_h_moe nemotron_h_omni \
-      refact rwkv6 rwkv6qwen2 rwkv7 starcoder t5 t5encoder wavtokenizer-dec", "has no RoPE"),
+      refact rwkv6 rwkv6qwen2 rwkv7 starcoder t5 t5encoder wavtokenizer-dec", NO_ROPE),
     ("gptj", "cannot be loaded by llama.cpp, so its channel order is not settled"),
-    ("dflash", "is a draft model, whose pairing follows that of its target"),
     ("sensenova_u1", "has two bases within one head"),
 ];
 

@@ -5,5 +5,5 @@ mod row;
 
 #[cfg(test)]
 pub use architectures::count;
-pub use architectures::{TEMPERATURE, find, why_refused, without_settings};
+pub use architectures::{NO_ROPE, find, why_refused, without_settings};
 pub use row::*;

@@ -1,5 +1,6 @@
 //! What has to be known of an architecture, because its files do not say.
 
+use crate::query_scale::Growth;
 use crate::{MropeLayout, Pairing};
 
 #[derive(Clone, Copy, Debug)]
@@ -19,7 +20,17 @@ pub struct Architecture {
     pub is_all_drafts: bool,
     /// The converter writes neither the base nor the scaling.
     pub loses_base: bool,
-    /// What else a port has to do.
+    /// The converter writes an attention factor that is not the model's.
+    pub loses_mscales: bool,
+    /// Whether a file without a base is incomplete, as the model has never had 10000.
+    pub needs_base: bool,
+    /// The scale on q in its unrotated layers, unless the file states other numbers.
+    pub unrotated_scale: Option<Growth>,
+    /// The pairing of its sparse attention's indexer, which rotates the leading channels.
+    pub indexer: Option<Pairing>,
+    /// Rows that take this one's place in a file that has all of some keys.
+    pub variants: &'static [(&'static [&'static str], Architecture)],
+    /// What else the model rotates, besides q and k.
     pub reminder: Option<&'static str>,
 }
 
@@ -30,6 +41,8 @@ pub type Spellings = &'static [(&'static str, &'static str)];
 pub enum Sections {
     Never,
     Optional,
+    /// The same, but sections that give every pair to time leave it one axis.
+    TimeOnly,
     Required(MropeLayout),
     /// The same, but these stand in for them in a head of twice as many channels.
     Usually(MropeLayout, [usize; 3]),
@@ -196,6 +209,11 @@ impl Architecture {
         spellings: &[],
         is_all_drafts: false,
         loses_base: false,
+        loses_mscales: false,
+        needs_base: false,
+        unrotated_scale: None,
+        indexer: None,
+        variants: &[],
         reminder: None,
     };
 
@@ -208,50 +226,26 @@ impl Architecture {
     pub const UNKNOWN: Self = Self::HALF
         .factors(Factors::AllLayers)
         .unrotated(&[Unrotated::ByPattern]);
+}
 
-    pub const fn sections(self, sections: Sections) -> Self {
-        Self { sections, ..self }
-    }
-
-    pub const fn width(self, width: Width) -> Self {
-        Self { width, ..self }
-    }
-
-    pub const fn factors(self, factors: Factors) -> Self {
-        Self { factors, ..self }
-    }
-
-    pub const fn scaling(self, scaling: Scaling) -> Self {
-        Self { scaling, ..self }
-    }
-
-    pub const fn sliding(mut self, sliding: Sliding) -> Self {
-        self.sliding = Some(sliding);
-        self
-    }
-
-    pub const fn unrotated(self, unrotated: &'static [Unrotated]) -> Self {
-        Self { unrotated, ..self }
-    }
-
-    pub const fn spellings(self, spellings: Spellings) -> Self {
-        Self { spellings, ..self }
-    }
-
-    pub const fn all_drafts(mut self) -> Self {
-        self.is_all_drafts = true;
-        self
-    }
-
-    pub const fn loses_base(mut self) -> Self {
-        self.loses_base = true;
-        self
-    }
-
-    pub const fn reminder(mut self, reminder: &'static str) -> Self {
-        self.reminder = Some(reminder);
-        self
-    }
+/// Each sets the field of its name, or switches it on.
+#[rustfmt::skip]
+impl Architecture {
+    pub const fn sections(self, sections: Sections) -> Self { Self { sections, ..self } }
+    pub const fn width(self, width: Width) -> Self { Self { width, ..self } }
+    pub const fn factors(self, factors: Factors) -> Self { Self { factors, ..self } }
+    pub const fn scaling(self, scaling: Scaling) -> Self { Self { scaling, ..self } }
+    pub const fn sliding(self, sliding: Sliding) -> Self { Self { sliding: Some(sliding), ..self } }
+    pub const fn unrotated(self, unrotated: &'static [Unrotated]) -> Self { Self { unrotated, ..self } }
+    pub const fn spellings(self, spellings: Spellings) -> Self { Self { spellings, ..self } }
+    pub const fn all_drafts(self) -> Self { Self { is_all_drafts: true, ..self } }
+    pub const fn loses_base(self) -> Self { Self { loses_base: true, ..self } }
+    pub const fn loses_mscales(self) -> Self { Self { loses_mscales: true, ..self } }
+    pub const fn needs_base(self) -> Self { Self { needs_base: true, ..self } }
+    pub const fn unrotated_scale(self, growth: Growth) -> Self { Self { unrotated_scale: Some(growth), ..self } }
+    pub const fn indexer(self, pairing: Pairing) -> Self { Self { indexer: Some(pairing), ..self } }
+    pub const fn variants(self, variants: &'static [(&'static [&'static str], Self)]) -> Self { Self { variants, ..self } }
+    pub const fn reminder(self, reminder: &'static str) -> Self { Self { reminder: Some(reminder), ..self } }
 }
 
 impl Sliding {

@@ -1,6 +1,6 @@
 //! Steps from a composite model into one of its towers.
 
-use super::{EMPTY, Search, no_such_tower, tower_name};
+use super::{EMPTY, Search, tower_name};
 use crate::config::json::identify::{self, inner_towers};
 use crate::config::json::vocabulary::topics;
 use crate::config::report::NoteKind;
@@ -29,7 +29,7 @@ impl<'a> Search<'a, '_> {
             {
                 return Ok(Some(stated));
             }
-            return Err(no_such_tower(name, tower));
+            return Err(self.no_such_tower(name, tower));
         };
         match self.at.section.section(part.key)? {
             Some(section) => {
@@ -89,6 +89,13 @@ impl<'a> Search<'a, '_> {
             self.step_into(inner);
         }
         is_the_tower
+    }
+
+    /// Steps into the `vision_config` of a text model that has one beside its own keys.
+    pub(super) fn enter_own_vision(&mut self, family: &Family) -> bool {
+        let is_wanted = self.tower == Some(Tower::Vision) && family.vision.is_some();
+        let inner = self.at.section.child("vision_config").filter(|_| is_wanted);
+        inner.map(|inner| self.step_into(inner)).is_some()
     }
 
     pub(super) fn enter_usual_key(&mut self) -> Result<bool> {

@@ -1,8 +1,8 @@
 //! Settles on a row for the tower that was found, and refuses a file that does not fit it.
 
-use super::{Located, Search, no_such_tower, tower_name};
+use super::{Located, Search, tower_name};
 use crate::config::json::identify::{self, still_to_state};
-use crate::config::json::vocabulary::{Purpose, Topic, is_familiar, nested_keys, topics};
+use crate::config::json::vocabulary::{Purpose, Topic, is_about_rope, lists, nested_keys, topics};
 use crate::config::report::NoteKind;
 use crate::config::value::printable;
 use crate::convention::Tower;
@@ -19,7 +19,7 @@ impl<'a> Search<'a, '_> {
             && !family.is_only_tower
             && tower != family.tower()
         {
-            return Err(no_such_tower(name, tower));
+            return Err(self.no_such_tower(name, tower));
         }
         let stated = self.at.section.child("rope_parameters");
         let mut parameters = stated
@@ -124,18 +124,8 @@ impl<'a> Search<'a, '_> {
             self.refuse_stray_tower(family)?;
             bail!(UnknownModel: "this is no model config: {path}, hidden_size and all rope keys are missing")
         }
-        if let Some(doubt) = identify::doubt_about_llama(&section, self.overrides)? {
+        if let Some(doubt) = identify::doubt_about_llama(&section)? {
             return self.finish_as_untyped(&doubt);
-        }
-        let is_sized = self.overrides.head_dim.is_some() || stated().any(Topic::is_size);
-        if !is_sized && let Some((_, other)) = section.fields().find(|(key, _)| !is_familiar(key)) {
-            self.refuse_stray_tower(family)?;
-            bail!(
-                UnknownModel: "{path} and the size of a head are missing, and {} is not a key of Llama's, so this \
-                 may be another model. Add its model_type, or else state the size with \
-                 ConfigReader::head_dim, if it has Llama's conventions",
-                other.path
-            )
         }
         self.remind_untyped(format_args!(
             "is missing, so Llama's conventions are assumed"
@@ -157,6 +147,15 @@ impl<'a> Search<'a, '_> {
         let inner = self.inner_towers();
         if !inner.is_empty() {
             return Err(identify::unknown_wrapper(&doubt, &inner));
+        }
+        // Forks of these keep the type and add RoPE, which their keys then show.
+        let mentions_rope = self.at.section.fields().any(|(key, field)| {
+            is_about_rope(key)
+                || (key == "position_embedding_type" && field.text().is_ok_and(is_about_rope))
+        });
+        if lists(models::WITHOUT_ROPE, &name) && !mentions_rope && self.overrides.pairing.is_none()
+        {
+            bail!(NoRotation: "{path} \"{name}\" does not use RoPE")
         }
         if !self.sizes_heads(&models::STATED) {
             self.enter_usual_key()?;

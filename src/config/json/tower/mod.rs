@@ -5,7 +5,7 @@ mod finish;
 
 use std::sync::LazyLock;
 
-use super::identify::{format_behind, format_of, still_to_state};
+use super::identify::{format_behind, format_of, still_to_state, usual_keys};
 use crate::config::overrides::Overrides;
 use crate::config::report::NoteKind;
 use crate::config::section::Section;
@@ -94,13 +94,24 @@ pub fn locate<'a>(root: Section<'a>, overrides: &Overrides, usage: &Usage) -> Re
         let found = name.as_deref().and_then(models::find);
         name = match (found, convention) {
             (Some((name, Known::Container(container))), _) => search.enter(name, container)?,
+            (Some((_, Known::Family(family))), None) if search.enter_own_vision(family) => {
+                family.vision.map(str::to_owned)
+            }
             (Some((name, Known::Family(family))), None) => match search.enter_own_text(family) {
                 true => search.stated_type()?.or(Some(name.to_owned())),
                 false => return search.finish(Some(name), family),
             },
             (Some((name, Known::Refused(reason))), None) => {
                 let path = search.at.section.path_of(search.naming_key());
-                bail!(Unsupported: "{path} {name:?} is not supported: {reason}")
+                match reason {
+                    models::DOES_NOT_ROTATE => {
+                        bail!(NoRotation: "{path} {name:?} does not use RoPE: {reason}")
+                    }
+                    models::HAS_PARTS => {
+                        bail!(ChoiceNeeded: "{path} {name:?} is not one model: {reason}")
+                    }
+                    _ => bail!(Unsupported: "{path} {name:?} is not supported: {reason}"),
+                }
             }
             (None, None) if name.is_some() => return search.finish_as_unknown(name.as_deref()),
             (None, None) => match search.infer_type()? {
@@ -137,6 +148,14 @@ impl<'a> Search<'a, '_> {
         let section = &self.at.section;
         let name = |key| section.object.get(key).and_then(|value| value.as_str());
         let is_known = |key| name(key).and_then(models::find).is_some();
+        // VoxCPM's key. Other tools have the name of a tower there, with weights in their own order.
+        let is_container = matches!(
+            name("architecture").and_then(models::find),
+            Some((_, Known::Container(_)))
+        );
+        if is_container && !section.has("model_type") && section.has("lm_config") {
+            return "architecture";
+        }
         let is_class = is_known("_class_name") || !is_known("model_type");
         match is_class && section.has("_class_name") {
             true => "_class_name",
@@ -184,6 +203,24 @@ impl<'a> Search<'a, '_> {
         Ok(())
     }
 
+    /// A tower that the file describes may rotate, though the crate has no row for it.
+    fn no_such_tower(&self, model_type: &str, tower: Tower) -> Error {
+        let (section, name) = (&self.at.section, tower_name(tower));
+        let key = usual_keys(tower).iter().find(|key| section.has(key));
+        match key.map(|key| section.path_of(key)) {
+            Some(path) => Error::new(
+                ErrorKind::UnknownModel,
+                format!(
+                    "{path} of the model_type {model_type:?} is not a {name} tower known to use RoPE"
+                ),
+            ),
+            None => Error::new(
+                ErrorKind::NoRotation,
+                format!("model_type {model_type:?} has no {name} tower with RoPE"),
+            ),
+        }
+    }
+
     /// A `params.json` may have its weights in another order than a file of transformers has.
     fn doubt_about_type(&self, name: &str) -> Result<Option<String>> {
         let is_unexpected = match models::find(name) {
@@ -209,10 +246,4 @@ fn tower_name(tower: Tower) -> &'static str {
         Tower::Text => "text",
         Tower::Vision => "vision",
     }
-}
-
-fn no_such_tower(model_type: &str, tower: Tower) -> Error {
-    let tower = tower_name(tower);
-    let message = format_args!("model_type {model_type:?} has no {tower} tower with RoPE");
-    Error::new(ErrorKind::NoRotation, message)
 }

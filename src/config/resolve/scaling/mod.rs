@@ -3,12 +3,11 @@
 mod extras;
 
 use crate::config::field::Field;
-use crate::config::keys::{Key, MAX_LEN, PARTIAL, ROPE_TYPE, TRAINED_LEN};
+use crate::config::keys::*;
 use crate::config::resolve::choices::Choices;
-pub use crate::config::rope_types::mrope_section;
 use crate::config::rope_types::{Formula, RopeType, divisors};
 use crate::config::value::number;
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::frequencies::{LengthSwitch, Scaling, longrope_magnitude, yarn_magnitude, yarn_ramp};
 use crate::setting::Origin;
 
@@ -94,8 +93,10 @@ fn dynamic(choices: &mut Choices, base: &Base) -> Result<Scaled> {
         Some(max_len) => max_len,
         None => choices.require(TRAINED_LEN)?.count()?,
     };
-    let reason = "dynamic scaling starts at max_position_embeddings";
-    choices.confirm(TRAINED_LEN, max_len, reason);
+    // transformers' own manual shows this key here, though its code ignores it.
+    if let Some(unused) = choices.peek(TRAINED_LEN) {
+        choices.usage.mark_used(&unused);
+    }
     let scaling = Scaling::DynamicNtk {
         rotary_dim,
         factor,
@@ -154,31 +155,66 @@ fn truncate(choices: &mut Choices) -> Result<bool> {
 }
 
 fn yarn_attention_factor(choices: &mut Choices, factor: f64) -> Result<f64> {
-    let mscales = ["mscale", "mscale_all_dim"];
-    if let Some(stated) = choices.take("attention_factor") {
-        for key in mscales {
-            choices.decline(key, "attention_factor takes precedence");
-        }
-        return stated.positive();
-    }
-    let is_set = |key| {
-        choices
-            .peek(key)
-            .is_some_and(|field| field.positive().is_ok())
+    const MULTIPLIER: Key = "attn_factor";
+    let Some(stated) = choices.take("attention_factor") else {
+        let multiplier = choices
+            .take(MULTIPLIER)
+            .map_or(Ok(1.0), |field| field.positive())?;
+        return Ok(multiplier * computed_magnitude(choices, factor)?);
     };
-    if !mscales.into_iter().all(is_set) {
-        for key in mscales {
-            choices.confirm(key, 0, "mscale and mscale_all_dim work only together");
+    let value = stated.positive()?;
+    if let Some(other) = choices
+        .peek(MULTIPLIER)
+        .filter(|other| !other.holds(&1.into()))
+    {
+        let product = other.positive()? * yarn_magnitude(factor, 1.0);
+        if stated.origin == Origin::File && (product / value - 1.0).abs() > 1e-4 {
+            bail!(
+                ChoiceNeeded: "{} gives an attention factor of {value}, as in transformers, and {} gives \
+                 {product:.6}, as in vLLM: give the right one to ConfigReader::parameters, with \
+                 RopeParameters::with_attention_factor",
+                stated.path,
+                other.path
+            )
         }
-        return Ok(yarn_magnitude(factor, 1.0));
+        choices.usage.mark_used(&other);
     }
-    let mut magnitude = |key| {
-        choices
-            .require(key)?
-            .positive()
-            .map(|m| yarn_magnitude(factor, m))
-    };
-    Ok(magnitude("mscale")? / magnitude("mscale_all_dim")?)
+    for key in MSCALES {
+        choices.decline(key, "attention_factor takes precedence");
+    }
+    Ok(value)
+}
+
+const MSCALES: [Key; 2] = ["mscale", "mscale_all_dim"];
+
+fn computed_magnitude(choices: &mut Choices, factor: f64) -> Result<f64> {
+    if !corrects_magnitude(choices)? {
+        return Ok(1.0);
+    }
+    match MSCALES.map(|key| choices.peek(key)) {
+        [Some(mscale), Some(all_dim)] if !mscale.holds(&0.into()) && !all_dim.holds(&0.into()) => {
+            let mut magnitude = |key| -> Result<f64> {
+                Ok(yarn_magnitude(factor, choices.require(key)?.positive()?))
+            };
+            return Ok(magnitude("mscale")? / magnitude("mscale_all_dim")?);
+        }
+        // This is how Mistral's files switch both off.
+        [Some(mscale), Some(all_dim)] if all_dim.holds(&0.into()) => {
+            choices.usage.mark_used(&mscale)
+        }
+        _ => {}
+    }
+    for key in MSCALES {
+        choices.confirm(key, 0, "mscale and mscale_all_dim work only together");
+    }
+    Ok(yarn_magnitude(factor, 1.0))
+}
+
+/// vLLM's switch for all that YaRN does besides changing the frequencies.
+fn corrects_magnitude(choices: &mut Choices) -> Result<bool> {
+    choices
+        .take("apply_yarn_scaling")
+        .map_or(Ok(true), |field| field.boolean())
 }
 
 fn longrope(choices: &mut Choices, base: &Base) -> Result<Scaled> {
@@ -252,9 +288,8 @@ fn has_mscales(choices: &Choices, base: &Base) -> bool {
 }
 
 fn softmax_scale_factor(choices: &mut Choices) -> Result<f64> {
-    // The correction is part of YaRN, and goes when another type replaces that.
     if choices.rules.scales_softmax
-        && choices.carried_from("mscale_all_dim").is_none()
+        && corrects_magnitude(choices)?
         && let Some(field) = choices.take("mscale_all_dim")
         && let Some(factor) = choices.peek("factor")
     {
@@ -262,13 +297,26 @@ fn softmax_scale_factor(choices: &mut Choices) -> Result<f64> {
         if correction > 1e6 {
             return Err(field.must_be("small enough to keep the softmax scale factor below 1e6"));
         }
+        let is_chosen = field.origin == Origin::Override || choices.peek(SOFTMAX_FACTOR).is_some();
+        if choices.rules.softmax_is_disputed && correction != 1.0 && !is_chosen {
+            bail!(
+                ChoiceNeeded: "engines disagree on this model's softmax scale: transformers multiplies it by \
+                 {correction:.4}, for {}, and SGLang by 1. Give one of the two to \
+                 ConfigReader::softmax_scale_factor",
+                field.path
+            )
+        }
         return Ok(correction);
     }
     Ok(1.0)
 }
 
 fn trained_len(choices: &mut Choices, base: &Base) -> Result<usize> {
-    let Some(max_len) = base.max_len else {
+    // A file with a scaling of its own advertises the length that this stretched it to.
+    let is_stretched = choices.replaces_scaling
+        || (choices.origin(ROPE_TYPE) == Some(Origin::Override)
+            && choices.peek(DIVISORS).is_some());
+    let Some(max_len) = base.max_len.filter(|_| !is_stretched) else {
         return choices.require(TRAINED_LEN)?.count();
     };
     let fallback = Field::new(Origin::Derived, MAX_LEN, max_len);
