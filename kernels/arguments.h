@@ -10,7 +10,7 @@ struct Strides {
 template <class Index>
 struct Norm {
   u64 epsilon, inverse_dim, weight_bias;
-  Index kind, offset, stride, padding;
+  Index kind, offset, stride, head_packs;
 };
 
 template <class Index>
@@ -21,7 +21,7 @@ struct Pages {
 template <class Index>
 struct Operand {
   u64 dst_scale;
-  Index first_team, teams, heads, head_step, piece_bits, team_heads, lane_bits;
+  Index in_cache, first_team, heads, head_step, piece_bits, team_heads, lane_bits;
   Index lanes, turning_lanes, passing_packs;
   Strides<Index> src, dst;
   Index scatters, run, run_stride, conversion;

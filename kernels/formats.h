@@ -28,10 +28,17 @@ struct PortableBf16 {
   }
 };
 
-// F8E4M3, which is only ever written. It has no infinity, so it saturates at 448.
+// F8E4M3, which only a destination has. It has no infinity, so it saturates at 448.
 struct Fp8 {
   typedef float Real;
   typedef u8 Stored;
+  static ROPE_FN float widen(u8 bits) {
+    const u32 sign = u32(bits & 0x80u) << 24, size = bits & 0x7fu;
+    if (size == 0x7fu) return from_bits(sign | 0x7fc00000u);
+    // A subnormal counts steps of 2^-9. Going through an f32 subnormal would give 0 on Metal.
+    const u32 wide = size < 8 ? to_bits(float(size) / 512.0f) : (size << 20) + (120u << 23);
+    return from_bits(sign | wide);
+  }
   static ROPE_FN u8 rounded(float value) {
     const u32 sign = to_bits(value) >> 24 & 0x80u, size = to_bits(value) & 0x7fffffffu;
     if (size > 0x7f800000u) return u8(sign | 0x7fu);

@@ -12,7 +12,8 @@
 //
 // The threads of a head are a team, and all teams of a launch have one size. A head with many more
 // lanes than the others is cut into pieces, with a team for each. But a normed head has one team,
-// so beside it a team may take several narrow heads.
+// so beside it a team may take several narrow heads. Under a norm across heads, one team takes all
+// the heads of a token, a few at a time.
 
 // Teams are numbered through all the operands.
 template <class Index>
@@ -22,16 +23,16 @@ ROPE_FN u32 operand_of(ROPE_PARAMS Launch<Index>& launch, Index team) {
 
 // The first head that a thread visits, and its first lane there.
 template <class Index>
-struct Seat {
+struct Start {
   Index head, lane;
 };
 
 template <class Index>
-ROPE_FN Seat<Index> find_seat(ROPE_PARAMS Operand<Index>& operand, Index team, Axis threads) {
+ROPE_FN Start<Index> find_start(ROPE_PARAMS Operand<Index>& operand, Index team, Axis threads) {
   const Index own = team - operand.first_team, head = own >> operand.piece_bits;
   const Index piece = own - (head << operand.piece_bits);
-  const Seat<Index> seat = {head, piece * threads.count + threads.index};
-  return seat;
+  const Start<Index> first = {head, piece * threads.count + threads.index};
+  return first;
 }
 
 template <class Index>
@@ -181,18 +182,18 @@ ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffer
   const u32 which = operand_of(launch, place.team.index);
   ROPE_PARAMS Operand<u32>& operand = launch.operands[which];
   const u32 batch = place.batch.index, token = place.token.index;
-  const Seat<u32> seat = find_seat(operand, place.team.index, place.lane);
-  u32 head = seat.head;
-  if (head >= operand.head_step || token >= launch.tokens || seat.lane >= operand.lanes) return;
+  const Start<u32> first = find_start(operand, place.team.index, place.lane);
+  u32 head = first.head;
+  if (head >= operand.head_step || token >= launch.tokens || first.lane >= operand.lanes) return;
 
   ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
   ROPE_BUFFER char* dst = ROPE_PICK(buffers.dst, which);
-  const Lane<u32> lane = find_lane<N>(launch, operand, seat.lane);
+  const Lane<u32> lane = find_lane<N>(launch, operand, first.lane);
   // The data has the longer way to come, so it is asked for before the table.
   Share<F, N> share = load_share<F, N>(src, head_start(operand.src, batch, head, token), 1u, lane);
   Angles<F, N> angles = {};
   if (lane.turns) {
-    angles = load_angles<F, Table, N, INTERLEAVED>(launch, buffers, batch, token, seat.lane);
+    angles = load_angles<F, Table, N, INTERLEAVED>(launch, buffers, batch, token, first.lane);
     // A narrow table comes here only with scales of 1, and spends these instructions on widening.
     if (sizeof(typename Table::Stored) > 2) angles = scale(launch, angles);
   }
@@ -207,25 +208,38 @@ ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffer
   }
 }
 
-// One over the root mean square of a head. The threads of a team are a power of two in number, and
-// lie in one subgroup. All of them call this, those with no channels too, and get the same bits.
+// A team goes on to further heads only under a norm across heads.
+template <class Index>
+ROPE_FN Index end_of_heads(ROPE_PARAMS Operand<Index>& operand, Start<Index> first) {
+  const bool takes_one = operand.norm.head_packs == 0 && first.head < operand.heads;
+  return takes_one ? first.head + 1 : operand.heads;
+}
+
+// One over the root mean square of a team's heads. The threads of a team are a power of two in
+// number, and lie in one subgroup. All of them call this, those with no channels too, and get the
+// same bits.
 template <class F, int N, class Index>
 ROPE_FN typename F::Real inverse_rms(ROPE_PARAMS Launch<Index>& launch,
                                      ROPE_PARAMS Operand<Index>& operand,
-                                     ROPE_BUFFER const char* src, Index from, Axis threads) {
+                                     ROPE_BUFFER const char* src, Index batch, Index token,
+                                     Start<Index> first, Axis threads) {
   typedef typename F::Real Real;
   Real sum = 0;
 #pragma unroll 1
-  for (Index index = threads.index; index < operand.lanes; index += threads.count) {
+  for (Index index = first.lane; index < operand.lanes; index += threads.count) {
     const Lane<Index> lane = find_lane<N>(launch, operand, index);
-    const Values<F, N> values = widen(load_share<F, N>(src, from, operand.src.channel, lane));
-    Real low = 0, high = 0;
+#pragma unroll 1
+    for (Index head = first.head; head < end_of_heads(operand, first); head += operand.team_heads) {
+      const Index from = head_start(operand.src, batch, head, token);
+      const Values<F, N> values = widen(load_share<F, N>(src, from, operand.src.channel, lane));
+      Real low = 0, high = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      low = fused(values.at[i], values.at[i], low);
-      high = fused(values.at[N + i], values.at[N + i], high);
+      for (int i = 0; i < N; ++i) {
+        low = fused(values.at[i], values.at[i], low);
+        high = fused(values.at[N + i], values.at[N + i], high);
+      }
+      sum += lane.high == lane.low ? low : low + high;
     }
-    sum += lane.high == lane.low ? low : low + high;
   }
 #pragma unroll 1
   for (u32 bit = threads.count / 2; bit > 0; bit /= 2) sum += exchange(sum, bit);
@@ -235,19 +249,40 @@ ROPE_FN typename F::Real inverse_rms(ROPE_PARAMS Launch<Index>& launch,
 
 template <class F, int N, class Index>
 ROPE_FN Values<F, N> load_weights(ROPE_PARAMS Norm<Index>& norm, ROPE_BUFFER const char* weights,
-                                  Lane<Index> lane) {
-  if (norm.kind == WEIGHT_STORED) {
-    return widen(load_share<F, N>(weights, norm.offset, norm.stride, lane));
-  }
+                                  Index head, Lane<Index> lane) {
+  const Index start = norm.offset + head * norm.head_packs * norm.stride;
+  if (norm.kind == WEIGHT_STORED) return widen(load_share<F, N>(weights, start, norm.stride, lane));
   // Eight f32 weights are more than one access moves.
   constexpr int WIDTH = N < 4 ? N : 4, PARTS = N / WIDTH;
   Values<F, N> values;
 #pragma unroll
   for (int part = 0; part < 2 * PARTS; ++part) {
-    const Index pack = norm.offset + (part < PARTS ? lane.low : lane.high) * norm.stride;
+    const Index pack = start + (part < PARTS ? lane.low : lane.high) * norm.stride;
     const Pack<float, WIDTH> loaded = load<float, WIDTH>(weights, pack * PARTS + part % PARTS);
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values.at[part * WIDTH + i] = loaded.at[i];
+  }
+  return values;
+}
+
+// A lane's channels in a destination that is its own source. Such a one never scatters.
+template <class F, int N, class Index>
+ROPE_FN Share<F, N> load_cached(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER const char* dst,
+                                Index head, Lane<Index> lane) {
+  const Share<F, N> share = {
+      load<typename F::Stored, N>(dst, index_of(operand, head, find_spot(operand, lane.low))),
+      load<typename F::Stored, N>(dst, index_of(operand, head, find_spot(operand, lane.high)))};
+  return share;
+}
+
+template <class F, int N, class Index>
+ROPE_FN Values<F, N> load_cached_fp8(ROPE_PARAMS Operand<Index>& operand,
+                                     ROPE_BUFFER const char* dst, Index head, Lane<Index> lane) {
+  const Values<Fp8, N> stored = widen(load_cached<Fp8, N>(operand, dst, head, lane));
+  Values<F, N> values;
+#pragma unroll
+  for (int i = 0; i < 2 * N; ++i) {
+    values.at[i] = stored.at[i] * number<typename F::Real>(operand.dst_scale);
   }
   return values;
 }
@@ -277,22 +312,21 @@ ROPE_FN void store_lane(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* d
   }
 }
 
-// All that can be asked of one head of one token.
+// All that can be asked of one team at one token.
 template <class F, int N, bool INTERLEAVED, class Index>
 ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buffers& buffers,
                         Index batch, Index team, Index token, Axis threads) {
   typedef typename F::Real Real;
   const u32 which = operand_of(launch, team);
   ROPE_PARAMS Operand<Index>& operand = launch.operands[which];
-  Seat<Index> seat = find_seat(operand, team, threads);
+  Start<Index> first = find_start(operand, team, threads);
   if (operand.team_heads > 1) {
-    const Index neighbour = seat.lane >> operand.lane_bits;
-    seat.head = seat.head * operand.team_heads + neighbour;
-    seat.lane -= neighbour << operand.lane_bits;
-    if (seat.head >= operand.heads) return;
+    const Index neighbour = first.lane >> operand.lane_bits;
+    first.head = first.head * operand.team_heads + neighbour;
+    first.lane -= neighbour << operand.lane_bits;
   }
-  const Index from = head_start(operand.src, batch, seat.head, token);
   ROPE_BUFFER const char* src = ROPE_PICK(buffers.src, which);
+  ROPE_BUFFER char* dst = ROPE_PICK(buffers.dst, which);
 
   // In a paged cache, the block and the place in it stand for the batch row and the token.
   Index block = batch, place = token;
@@ -304,20 +338,31 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
     block = Index(slot) / pages.block_size;
     place = Index(slot) - block * pages.block_size;
   }
-  const Index to = head_start(operand.dst, block, seat.head, place);
 
   // A norm reads the head twice, the second time from the cache.
   const bool norms = operand.norm.kind != WEIGHT_ABSENT;
-  const Real factor = norms ? inverse_rms<F, N>(launch, operand, src, from, threads) : Real(1);
+  const Real factor =
+      norms ? inverse_rms<F, N>(launch, operand, src, batch, token, first, threads) : Real(1);
   const Index step = Index(threads.count) << operand.piece_bits;
+  Index head = first.head, index = first.lane;
 #pragma unroll 1
-  for (Index index = seat.lane; index < operand.lanes; index += step) {
+  while (head < end_of_heads(operand, first) && index < operand.lanes) {
     const Lane<Index> lane = find_lane<N>(launch, operand, index);
-    Share<F, N> share = load_share<F, N>(src, from, operand.src.channel, lane);
-    Values<F, N> values = widen(share);
+    const Index from = head_start(operand.src, batch, head, token);
+    const Index to = head_start(operand.dst, block, head, place);
+    Share<F, N> share = {};
+    Values<F, N> values;
+    // Only keys that are computed in f32 come from fp8.
+    if (sizeof(typename F::Stored) == 4 && operand.in_cache && operand.conversion == TO_F8E4M3) {
+      values = load_cached_fp8<F, N>(operand, dst, to, lane);
+    } else {
+      share = operand.in_cache ? load_cached<F, N>(operand, dst, to, lane)
+                               : load_share<F, N>(src, from, operand.src.channel, lane);
+      values = widen(share);
+    }
     if (norms) {
       const Values<F, N> weights =
-          load_weights<F, N>(operand.norm, ROPE_PICK(buffers.weights, which), lane);
+          load_weights<F, N>(operand.norm, ROPE_PICK(buffers.weights, which), head, lane);
       const Real bias = number<Real>(operand.norm.weight_bias);
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) values.at[i] = values.at[i] * factor * (weights.at[i] + bias);
@@ -330,7 +375,12 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
       values = turn<INTERLEAVED>(values, scale(launch, angles));
     }
     if (norms || lane.turns) share = narrow(values);
-    store_lane(operand, ROPE_PICK(buffers.dst, which), to, lane, values, share);
+    store_lane(operand, dst, to, lane, values, share);
+    index += step;
+    if (index >= operand.lanes) {
+      index = first.lane;
+      head += operand.team_heads;
+    }
   }
 }
 

@@ -13,19 +13,24 @@ ROPE_FN Spot<Index> find_spot(ROPE_PARAMS Operand<Index>& operand, Index index) 
   return spot;
 }
 
+template <class Index>
+ROPE_FN Index index_of(ROPE_PARAMS Operand<Index>& operand, Index head, Spot<Index> spot) {
+  return head + spot.run * operand.run_stride + spot.within * operand.dst.channel;
+}
+
 // A destination whose channels are not adjacent, such as vLLM's cache of values, is written one
 // channel at a time. The sources are still read in packs.
 template <class T, int N, class Index>
 ROPE_FN void store_pack(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index head,
                         Spot<Index> spot, Pack<T, N> values) {
   if (!operand.scatters) {
-    store(dst, head + spot.run * operand.run_stride + spot.within * operand.dst.channel, values);
+    store(dst, index_of(operand, head, spot), values);
     return;
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const Pack<T, 1> value = {{get(values, i)}};
-    store(dst, head + spot.run * operand.run_stride + spot.within * operand.dst.channel, value);
+    store(dst, index_of(operand, head, spot), value);
     if (++spot.within == operand.run) {
       spot.within = 0;
       ++spot.run;

@@ -2,9 +2,11 @@
 
 // src/ops/launch/table.rs documents this struct, and a test holds the two to one layout.
 struct TableLaunch {
-  u64 batch, tokens, pairs, first_pair, pair_count;
+  u64 batch, tokens, pairs, first_row, end_row, first_token, end_token, first_pair, pair_count;
   i64 start, step;
   u64 id_kind, id_offset, axis_stride, batch_stride, token_stride;
+  f64 scale;
+  u64 scale_bits;
   f64 radians[128];
   u64 fine[128], coarse[128];
   u32 axes[128];
@@ -52,16 +54,19 @@ ROPE_FN void write_cos_sin(ROPE_PARAMS TableLaunch& launch, u64 pair, Position p
   c = fused(x2, c, 1.0f / 24.0f);
   c = fused(x2, c, -0.5f);
   c = fused(x2, c, 1.0f);
-  const float sign = (quarter & 2u) ? -1.0f : 1.0f;
-  *cosine = sign * ((quarter & 1u) ? -s : c);
-  *sine = sign * ((quarter & 1u) ? c : s);
+  const float size = number<float>(launch.scale_bits), scale = (quarter & 2u) ? -size : size;
+  *cosine = scale * ((quarter & 1u) ? -s : c);
+  *sine = scale * ((quarter & 1u) ? c : s);
 }
 
 #ifndef __METAL_VERSION__
 ROPE_FN void write_cos_sin(const TableLaunch& launch, u64 pair, Position position, double* cosine,
                            double* sine) {
   const double fraction = position.valid ? position.fraction : from_bits(0x7fc00000u);
-  sincos((double(i64(position.whole)) + fraction) * launch.radians[pair], sine, cosine);
+  double c, s;
+  sincos((double(i64(position.whole)) + fraction) * launch.radians[pair], &s, &c);
+  *cosine = launch.scale * c;
+  *sine = launch.scale * s;
 }
 #endif
 
@@ -73,8 +78,10 @@ ROPE_FN void rope_table(ROPE_PARAMS TableLaunch& launch, ROPE_BUFFER Real* table
   if (pair >= launch.pair_count) return;
   const u64 axis = launch.axes[pair], plane = launch.batch * launch.tokens * launch.pairs;
   table += launch.first_pair + pair;
-  for (u64 batch = place.batch.index; batch < launch.batch; batch += place.batch.count) {
-    for (u64 token = place.token.index; token < launch.tokens; token += place.token.count) {
+  const u64 first_row = launch.first_row + place.batch.index;
+  const u64 first_token = launch.first_token + place.token.index;
+  for (u64 batch = first_row; batch < launch.end_row; batch += place.batch.count) {
+    for (u64 token = first_token; token < launch.end_token; token += place.token.count) {
       ROPE_BUFFER Real* cosine = table + (batch * launch.tokens + token) * launch.pairs;
       const Position position = find_position(launch, ids, axis, batch, token);
       write_cos_sin(launch, pair, position, cosine, cosine + plane);

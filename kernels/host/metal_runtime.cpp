@@ -119,7 +119,7 @@ Accesses rotation_accesses(const Launch<Index>& launch, size_t bound) {
   Accesses accesses = {bound, {COSINES, SINES}, {}};
   for (size_t i = 0; i < 3; ++i) {
     const Operand<Index>& operand = launch.operands[i];
-    if (operand.teams == 0) continue;
+    if (operand.head_step == 0) continue;
     accesses.reads.push_back(SRC + i);
     accesses.writes.push_back(DST + i);
     if (operand.norm.kind != WEIGHT_ABSENT) accesses.reads.push_back(WEIGHTS + i);

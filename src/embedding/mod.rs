@@ -1,23 +1,28 @@
 //! Owns the cos/sin cache, and turns positions into a [`Rotation`].
 
 mod layers;
+mod lengths;
 mod positions;
+mod scale;
 mod shared;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use crate::layout::ExpectedLayout;
 use crate::ops::{self, Angles, Ids, Job, Turn, Window};
-use crate::rotation::{Source, channels};
-use crate::{Frequencies, HeadLayout, Pairing, RopeConfig, Rotation};
-pub use layers::LayerEmbeddings;
+use crate::rotation::{Recipe, channels};
+use crate::{Frequencies, FrequencyKey, HeadLayout, Pairing, RopeConfig, Rotation};
+pub use layers::{LayerEmbeddings, LayerRotations};
+use lengths::Lengths;
 use positions::Distance;
-pub use positions::{Delta, Positions};
+pub use positions::{CountedPositions, Delta, Positions};
 use shared::{ByLength, Shared, rows_within};
 
 /// The most that a cache takes. Rows past it are made when they are asked for.
-pub(crate) const CACHE_BYTES: usize = 16 << 20;
+const CACHE_BYTES: usize = 16 << 20;
 /// Positions to cache for a config that gives no length.
 const DEFAULT_CACHE_ROWS: usize = 8192;
 
@@ -41,21 +46,23 @@ const DEFAULT_CACHE_ROWS: usize = 8192;
 #[derive(Clone, Debug)]
 pub struct RotaryEmbedding {
     shared: Arc<Shared>,
-    layout: HeadLayout,
+    layout: ExpectedLayout,
 }
 
 impl RotaryEmbedding {
     /// The embedding that `config` describes.
     ///
-    /// A config whose layers rotate differently is an error here. **One that leaves some layers
-    /// unrotated, as SmolLM3 and Llama 4 do, is accepted**, and using this embedding in those layers
-    /// is silently wrong. [`LayerEmbeddings`](crate::LayerEmbeddings) serves both kinds of model.
+    /// Fails if the model's layers rotate differently or some do not rotate, which
+    /// [`LayerEmbeddings`] serves. Also fails if the model has a scale on q that has not been
+    /// [taken](RopeConfig::take_query_scale).
     pub fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
+        config.check_every_layer_rotates()?;
+        config.check_scale_is_taken()?;
         Self::within(CACHE_BYTES, config, device)
     }
 
     /// The embedding of `config`, whose cache takes at most `budget` bytes, even when pinned.
-    pub(crate) fn within(budget: usize, config: &RopeConfig, device: &Device) -> Result<Self> {
+    fn within(budget: usize, config: &RopeConfig, device: &Device) -> Result<Self> {
         let spec = config.spec()?;
         let frequencies = spec.frequencies(1);
         let (pairs, axes) = (frequencies.inv_freq().len(), frequencies.axis_count());
@@ -70,8 +77,11 @@ impl RotaryEmbedding {
         )?;
         shared.by_length = spec
             .depends_on_length()
-            .then(|| ByLength::new(spec, budget, false));
-        Ok(Self::sharing(shared))
+            .then(|| ByLength::new(spec, budget, None));
+        Ok(Self::sharing(
+            shared,
+            ExpectedLayout::new(config.head_count()),
+        ))
     }
 
     /// An embedding from your own frequencies and axes, for a scheme that this crate lacks.
@@ -95,21 +105,22 @@ impl RotaryEmbedding {
         let (pairs, axes) = (frequencies.inv_freq().len(), frequencies.axis_count());
         let channels = channels(head_dim, 0, pairs, pairing, axes)?;
         let rows = DEFAULT_CACHE_ROWS.min(rows_within(CACHE_BYTES, pairs));
-        Shared::new(channels, 1.0, frequencies, rows, device).map(Self::sharing)
+        let shared = Shared::new(channels, 1.0, frequencies, rows, device)?;
+        Ok(Self::sharing(shared, ExpectedLayout::new(None)))
     }
 
     /// The same embedding, for tensors whose dimensions come in this order.
     #[must_use]
     pub fn with_layout(mut self, layout: HeadLayout) -> Self {
-        self.layout = layout;
+        self.layout.state(layout);
         self
     }
 
     /// An embedding that uses the frequencies of `seq_len` tokens at every length.
     ///
-    /// Under `dynamic` and `longrope`, this keeps cached keys valid and the requests of a batch
-    /// independent, at the price of scaling short sequences too. Other types are unchanged.
-    /// Pinning again replaces the length.
+    /// Where frequencies depend on length, this keeps cached keys valid with no length in each call,
+    /// at the price of scaling short sequences too. Other rope types are unchanged. It builds a new
+    /// cache, so for one request use [`Positions::with_seq_len`]. Pinning again replaces the length.
     pub fn pinned(&self, seq_len: usize) -> Result<Self> {
         if seq_len == 0 {
             bail!("rope: the length to pin must be at least 1, got 0")
@@ -130,44 +141,49 @@ impl RotaryEmbedding {
             seq_len.min(rows_within(*budget, channels.pairs)),
             self.device(),
         )?;
-        shared.by_length = Some(ByLength::new(spec, *budget, true));
-        Ok(Self::sharing(shared).with_layout(self.layout))
+        shared.by_length = Some(ByLength::new(spec, *budget, Some(seq_len)));
+        Ok(Self::sharing(shared, self.layout))
     }
 
     /// Rotates q and k into new tensors: [`at`](Self::at), then [`Rotation::apply`].
     ///
-    /// Here `positions` may also be a bare offset, the position of the first token.
+    /// Here `positions` may also be a bare offset, the position of the first token. An offset fits
+    /// any number of tokens, so a q that looks like `[batch, tokens, heads, head_dim]` is then
+    /// refused, unless its [layout](Self::with_layout) is stated.
     pub fn apply<'a>(
         &self,
         q: &Tensor,
         k: &Tensor,
         positions: impl Into<Positions<'a>>,
     ) -> Result<(Tensor, Tensor)> {
-        let job = Job::rotated("q", q);
-        let [batch, tokens] = ops::counts(&job, self.layout)?;
-        let positions = positions.into().counting(tokens)?;
-        let ids = self.check(&positions)?;
+        let (job, positions) = (Job::rotated("q", q), positions.into());
+        if positions.is_bare_offset() {
+            self.layout.check_for_offset(q.dims())?;
+        }
+        let [batch, tokens] = ops::counts(&job, self.layout.get())?;
+        let positions = positions.counting(tokens)?;
+        let ids = self.read(&positions)?;
         // Before the rows are made, which for a wrong count could take gigabytes.
         if let Some(counts) = ids.counts() {
             ids.check_batch(&self.shared.angles, batch)?;
-            ops::check_positions(&job, self.layout, counts)?;
+            ops::check_positions(&job, self.layout.get(), counts)?;
         }
-        self.rotation(&positions, ids)?.apply(q, k)
+        self.rotation(ids, positions.lengths)?.apply(q, k)
     }
 
     /// The rotation of tokens at these [`Positions`], to apply in every layer of a forward pass.
     ///
-    /// A range inside the cache costs nothing. Anything else is one small kernel, which reads the
-    /// ids now. Only f64 inputs read them again, on first use, so keep them unchanged until then.
-    pub fn at<'a>(&self, positions: impl Into<Positions<'a>>) -> Result<Rotation> {
+    /// A range inside the cache costs nothing, and anything else is one small kernel. The ids are
+    /// read now, so they may change afterwards.
+    pub fn at<'a>(&self, positions: impl CountedPositions<'a>) -> Result<Rotation> {
         let positions = positions.into();
-        self.rotation(&positions, self.check(&positions)?)
+        self.rotation(self.read(&positions)?, positions.lengths)
     }
 
     /// The rotation that moves keys, already rotated, by `delta` positions.
     ///
-    /// It does not apply the attention factor again. `dynamic` and `longrope` must be
-    /// [pinned](Self::pinned), since keys do not say which frequencies they were rotated with.
+    /// It does not apply the attention factor again. Keys do not say which frequencies they have, so
+    /// where those depend on length, [state it](Delta::with_seq_len) or [pin it](Self::pinned).
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -183,31 +199,52 @@ impl RotaryEmbedding {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn shift<'a>(&self, delta: impl Into<Delta<'a>>) -> Result<Rotation> {
-        if self.shared.unpinned().is_some() {
-            bail!(
-                "rope: `shift` needs fixed frequencies, but under rope_type dynamic or longrope \
-                 they depend on the sequence length; use an embedding from `pinned`"
-            )
-        }
-        let angles = self.shared.angles.clone();
-        match delta.into().0 {
-            Distance::PerToken(deltas) => self.compute(angles, self.check(&deltas.into())?, 1.0),
-            Distance::Uniform(start) => {
-                let ids = Ids::Range { start, tokens: 1 };
-                self.compute(angles, ids, 1.0).map(Rotation::broadcast)
+        let Delta { distance, lengths } = delta.into();
+        let (ids, moves_all_alike) = match distance {
+            Distance::Tensor(deltas) => {
+                let ids = self.read(&deltas.into())?;
+                (ids, matches!(deltas.dims(), [_, 1, 1]))
             }
-        }
+            Distance::Uniform(start) if self.frequencies().accepts_one_axis() => {
+                (Ids::Range { start, tokens: 1 }, true)
+            }
+            Distance::Uniform(delta) => bail!(
+                "rope: one number would move every axis of this axial embedding, so `shift` needs \
+                 a tensor of shape [{}, 1, 1] with a delta for each axis, got {delta}",
+                self.frequencies().axis_count()
+            ),
+        };
+        let beyond_cache = match (self.shared.unpinned(), lengths) {
+            (None, _) => None,
+            (Some(by_length), Lengths::One(length)) => by_length.beyond_cache(vec![(1, length)]),
+            (Some(_), _) => bail!(
+                "rope: this model's frequencies depend on the sequence length, so `shift` needs the \
+                 length that the keys were rotated for: pass `Delta::from(delta).with_seq_len(length)`, \
+                 or use an embedding from `pinned`"
+            ),
+        };
+        let angles = beyond_cache.map_or_else(|| self.shared.angles.clone(), |(angles, _)| angles);
+        let rotation = self.compute(angles, ids, 1.0)?;
+        Ok(match moves_all_alike {
+            true => rotation.broadcast(),
+            false => rotation,
+        })
     }
 
-    /// Whether sequences of these two lengths rotate differently, so that keys cached at one are
-    /// stale at the other. Only `dynamic` and `longrope` ever do, and not when pinned.
+    /// Names the frequencies that a sequence of this length gets. Cached keys may be shared only
+    /// by requests whose keys are equal, so a prefix cache has to hash it with the tokens.
+    pub fn frequency_key(&self, seq_len: usize) -> FrequencyKey {
+        let by_length = self.shared.by_length.as_ref();
+        FrequencyKey(by_length.map_or(0, |x| x.spec.regime(x.pinned.unwrap_or(seq_len))))
+    }
+
+    /// Whether sequences of these two lengths have different [keys](Self::frequency_key).
     pub fn frequencies_differ(&self, seq_len: usize, other_seq_len: usize) -> bool {
-        let spec = self.shared.unpinned().map(|by_length| &by_length.spec);
-        spec.is_some_and(|spec| spec.regime(seq_len) != spec.regime(other_seq_len))
+        self.frequency_key(seq_len) != self.frequency_key(other_seq_len)
     }
 
-    /// The frequencies that the cache holds: under `dynamic` and `longrope`, those of a short
-    /// sequence, or of the pinned length.
+    /// The frequencies of a short sequence, or of the pinned length. Only under `dynamic`,
+    /// `longrope` and `stepped_ntk` do other lengths have others.
     pub fn frequencies(&self) -> &Frequencies {
         &self.shared.frequencies
     }
@@ -216,26 +253,6 @@ impl RotaryEmbedding {
     /// [`frequencies`](Self::frequencies).
     pub fn attention_factor(&self) -> f64 {
         self.frequencies().attention_factor()
-    }
-
-    /// The cached `cos(position * frequency)`, as f32 `[positions, pairs]`. Axial RoPE has no use
-    /// for a cache, and holds position 0 alone.
-    ///
-    /// **These are not the angles for a kernel of your own.** They lack the attention factor, which
-    /// YaRN and LongRoPE have, and the sign, and under `dynamic` and `longrope` they suit only a
-    /// short sequence. [`Rotation::cos_sin`] has all of that.
-    ///
-    /// This is a view of the cache that rotations read, so nothing may write into it.
-    pub fn cos(&self) -> &Tensor {
-        &self.shared.cos
-    }
-
-    /// The cached sines, laid out as [`cos`](Self::cos) is.
-    ///
-    /// **They lack the attention factor, and are not negated for a model that turns the other way.**
-    /// A kernel of your own needs [`Rotation::cos_sin`].
-    pub fn sin(&self) -> &Tensor {
-        &self.shared.sin
     }
 
     /// The size of the last dimension of q and k.
@@ -248,14 +265,12 @@ impl RotaryEmbedding {
         self.shared.cache.device()
     }
 
-    fn sharing(shared: Shared) -> Self {
-        Self {
-            shared: Arc::new(shared),
-            layout: HeadLayout::default(),
-        }
+    fn sharing(shared: Shared, layout: ExpectedLayout) -> Self {
+        let shared = Arc::new(shared);
+        Self { shared, layout }
     }
 
-    fn check(&self, positions: &Positions) -> Result<Ids> {
+    fn read(&self, positions: &Positions) -> Result<Ids> {
         let (got, wanted) = (positions.axes(), self.frequencies().axis_count());
         if got != wanted && !(got == 1 && self.frequencies().accepts_one_axis()) {
             let hint = match got {
@@ -267,60 +282,75 @@ impl RotaryEmbedding {
                  embedding, got positions with axes = {got}{hint}"
             )
         }
-        positions.to_ids(self.device())
+        positions.read()
     }
 
-    fn rotation(&self, positions: &Positions, ids: Ids) -> Result<Rotation> {
+    fn rotation(&self, ids: Ids, lengths: Lengths) -> Result<Rotation> {
         let shared = &*self.shared;
+        lengths.check_coverage(&ids)?;
         if let Some(by_length) = shared.unpinned()
-            && let Some((angles, factor)) = by_length.beyond_cache(positions.seq_len()?)
+            && let requests = lengths.requests(&ids, &by_length.spec)?
+            && let Some((angles, factor)) = by_length.beyond_cache(requests)
         {
             return self.compute(angles, ids, factor);
         }
-        let (angles, factor) = (shared.angles.clone(), self.attention_factor());
         match ids {
-            Ids::Range { start, tokens } if start as usize + tokens <= shared.cos.dims()[0] => {
-                let window = Window::Tokens {
-                    first: start as usize,
-                    count: tokens,
-                };
-                let source = Source {
-                    angles,
-                    ids,
-                    other_cache: None,
-                };
-                let turn = self.turn(window, factor);
-                Ok(Rotation::new(turn, shared.cache.clone(), Some(source)))
+            Ids::Range { start, tokens } if start as usize + tokens <= shared.cached_rows() => {
+                Ok(self.cached(start as usize, tokens, self.attention_factor()))
             }
-            _ => self.compute(angles, ids, factor),
+            _ => self.compute(shared.angles.clone(), ids, self.attention_factor()),
         }
+    }
+
+    /// What a layer without RoPE has in place of a rotation.
+    fn unrotated(&self) -> Rotation {
+        self.cached(0, 1, 1.0).unrotated()
+    }
+
+    fn cached(&self, first: usize, tokens: usize, factor: f64) -> Rotation {
+        let Shared { angles, cache, .. } = &*self.shared;
+        let start = first as i64;
+        let ids = Ids::Range { start, tokens };
+        self.with_rows(
+            cache.clone(),
+            first..first + tokens,
+            angles.clone(),
+            ids,
+            factor,
+        )
     }
 
     fn compute(&self, angles: Arc<Angles>, ids: Ids, factor: f64) -> Result<Rotation> {
+        let ids = ids.upload(self.device())?;
         let table = ops::table(&angles, &ids, DType::F32, self.device())?;
-        let window = Window::Tokens {
-            first: 0,
-            count: table.dims()[2],
-        };
-        let source = Source {
-            angles,
-            ids,
-            other_cache: Some(self.shared.cache.clone()),
-        };
-        Ok(Rotation::new(
-            self.turn(window, factor),
-            table,
-            Some(source),
-        ))
+        let rows = 0..table.dims()[2];
+        Ok(self.with_rows(table, rows, angles, ids, factor))
     }
 
-    fn turn(&self, window: Window, factor: f64) -> Turn {
-        Turn {
+    fn with_rows(
+        &self,
+        table: Tensor,
+        rows: Range<usize>,
+        angles: Arc<Angles>,
+        ids: Ids,
+        factor: f64,
+    ) -> Rotation {
+        let turn = Turn {
             channels: self.shared.channels,
-            layout: self.layout,
-            window,
+            layout: self.layout.get(),
+            window: Window::Tokens {
+                first: rows.start,
+                count: rows.len(),
+            },
             cos_scale: factor,
             sin_scale: factor * self.shared.sign,
-        }
+        };
+        let device = self.device().clone();
+        let recipe = Recipe::Positions {
+            angles,
+            ids,
+            device,
+        };
+        Rotation::new(turn, table, recipe)
     }
 }

@@ -4,16 +4,17 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use super::lengths::Lengths;
 use crate::ops::Ids;
 use crate::positions::host::{MAX_TOKENS, token_count};
 
 /// Where the tokens of one forward pass are.
 ///
-/// Methods take `impl Into<Positions>`, so most code never names this type:
+/// Methods take any of these forms, so most code never names this type:
 ///
 /// | Argument | Position of token `t` in batch row `b` |
 /// |---|---|
-/// | `offset: usize` | `offset + t`; only where q gives the number of tokens |
+/// | `offset: usize` | `offset + t`; only in calls that take q, which gives the number of tokens |
 /// | `start..end` | `start + t` |
 /// | [`Positions::per_row`] | `offsets[b] + t` |
 /// | `&ids` of shape `[tokens]` or `[1, tokens]` | `ids[t]` |
@@ -37,7 +38,7 @@ use crate::positions::host::{MAX_TOKENS, token_count};
 #[derive(Clone, Debug)]
 pub struct Positions<'a> {
     form: Form<'a>,
-    seq_len: Option<usize>,
+    pub(super) lengths: Lengths<'a>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,11 +67,28 @@ impl<'a> From<&'a Tensor> for Positions<'a> {
     }
 }
 
+/// [`Positions`] that say how many tokens they are for, which is every form but a bare offset.
+///
+/// ```compile_fail,E0277
+/// # fn pass(rope: &candle_rope::RotaryEmbedding) {
+/// rope.at(5usize); // One token is `5..6`.
+/// # }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not say which tokens to rotate",
+    note = "pass `offset..offset + tokens`, a `&Tensor` of ids, or `Positions`"
+)]
+pub trait CountedPositions<'a>: Into<Positions<'a>> {}
+
+impl CountedPositions<'_> for Range<usize> {}
+impl<'a> CountedPositions<'a> for &'a Tensor {}
+impl<'a> CountedPositions<'a> for Positions<'a> {}
+
 impl<'a> Positions<'a> {
     fn new(form: Form<'a>) -> Self {
         Self {
             form,
-            seq_len: None,
+            lengths: Lengths::Unstated,
         }
     }
 
@@ -79,18 +97,46 @@ impl<'a> Positions<'a> {
         Self::new(Form::PerRow { offsets, tokens })
     }
 
-    /// States the sequence length that `dynamic` and `longrope` choose their frequencies by.
+    /// States the length of the whole sequence, which chooses the frequencies under `dynamic`,
+    /// `longrope` and `stepped_ntk`. Other rope types ignore it.
     ///
-    /// It defaults to the largest position plus one. Ids on a GPU are never read back, so with
-    /// those it must be stated, unless the embedding is [pinned](crate::RotaryEmbedding::pinned).
+    /// State a request's final length from its first token on, and its cached keys stay valid.
+    /// Without it, the length of a row is its largest position plus one, and a call that would mix
+    /// the frequencies of two lengths in one sequence is an error. Ids on a GPU are never read
+    /// back, so they always need a stated length or a [pinned](crate::RotaryEmbedding::pinned) one.
     #[must_use]
     pub fn with_seq_len(mut self, seq_len: usize) -> Self {
-        self.seq_len = Some(seq_len);
+        self.lengths = Lengths::One(seq_len);
         self
     }
 
+    /// [`with_seq_len`](Self::with_seq_len) for a batch of several requests.
+    ///
+    /// Each pair is the number of tokens that a request has in this call, and its length. The pairs
+    /// come in the order of `[batch, tokens]`, and their tokens must add up to those of the ids.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_rope::{Positions, RopeConfig, RotaryEmbedding};
+    /// # let config = RopeConfig::from_json(r#"{"head_dim": 64}"#)?;
+    /// # let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+    /// // Three tokens of a request that will have 3,000, and the last of one that has 5,000.
+    /// let ids = Tensor::new(&[0u32, 1, 2, 4999], &Device::Cpu)?;
+    /// let rotation = rope.at(Positions::from(&ids).with_seq_lens(&[(3, 3000), (1, 5000)]))?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_seq_lens(mut self, requests: &'a [(usize, usize)]) -> Self {
+        self.lengths = Lengths::PerRequest(requests);
+        self
+    }
+
+    pub(super) fn is_bare_offset(&self) -> bool {
+        matches!(self.form, Form::Offset(_))
+    }
+
     /// Completes a bare offset with the number of tokens.
-    pub(crate) fn counting(mut self, tokens: usize) -> Result<Self> {
+    pub(super) fn counting(mut self, tokens: usize) -> Result<Self> {
         if let Form::Offset(offset) = self.form {
             self.form = Form::Range(offset..end_of(offset, tokens)?);
         }
@@ -98,15 +144,15 @@ impl<'a> Positions<'a> {
     }
 
     /// The number of axes, which is 1 for all but ids of rank 3.
-    pub(crate) fn axes(&self) -> usize {
+    pub(super) fn axes(&self) -> usize {
         match self.form {
             Form::Ids(ids) if ids.rank() == 3 => ids.dims()[0],
             _ => 1,
         }
     }
 
-    /// Checks the positions, and puts them where `device` can read them.
-    pub(crate) fn to_ids(&self, device: &Device) -> Result<Ids> {
+    /// Checks the positions, and copies any ids, so that the caller may change its own afterwards.
+    pub(super) fn read(&self) -> Result<Ids> {
         match self.form {
             Form::Offset(offset) => bail!(
                 "rope: `at` needs the number of tokens, so pass `offset..offset + tokens`, got \
@@ -125,10 +171,7 @@ impl<'a> Positions<'a> {
             Form::PerRow { offsets, tokens } => {
                 let checked = |&offset: &usize| end_of(offset, tokens).map(|_| offset as i64);
                 let starts = offsets.iter().map(checked).collect::<Result<Vec<_>>>()?;
-                let offsets = upload(
-                    &Tensor::from_vec(starts, offsets.len(), &Device::Cpu)?,
-                    device,
-                )?;
+                let offsets = Tensor::from_vec(starts, offsets.len(), &Device::Cpu)?;
                 Ok(Ids::Offsets { offsets, tokens })
             }
             Form::Ids(ids) if ids.track_op() => bail!(
@@ -144,49 +187,31 @@ impl<'a> Positions<'a> {
                     ids.dims()
                 )
             }
+            // An empty view may start beyond its storage, where Candle's copies panic.
+            Form::Ids(ids) if ids.elem_count() == 0 => {
+                Tensor::zeros(ids.shape(), ids.dtype(), &Device::Cpu).map(Ids::Tensor)
+            }
             Form::Ids(ids) if ids.device().is_cpu() => {
+                let copy = without_repeats(ids)?.force_contiguous()?;
                 if ids.dtype() == DType::F32 {
-                    let values = ids.flatten_all()?.to_vec1::<f32>()?;
+                    let values = copy.flatten_all()?.to_vec1::<f32>()?;
                     let limit = i64::MAX as f32;
                     if let Some(id) = values.iter().find(|id| id.is_nan() || id.abs() >= limit) {
                         bail!("rope: position ids must be finite and within 2^63, got {id}")
                     }
                 }
-                Ok(Ids::Tensor(upload(ids, device)?))
+                copy.broadcast_as(ids.shape()).map(Ids::Tensor)
             }
-            Form::Ids(ids) => Ok(Ids::Tensor(ids.clone())),
+            // Metal's copy shares its memory, but only f64 reads the ids later, and Metal has none.
+            Form::Ids(ids) => ids.copy().map(Ids::Tensor),
         }
-    }
-
-    /// The stated length, or else the largest position plus one. Call [`Self::to_ids`] first.
-    pub(crate) fn seq_len(&self) -> Result<usize> {
-        if let Some(stated) = self.seq_len {
-            return Ok(stated);
-        }
-        Ok(match &self.form {
-            Form::Offset(end) | Form::Range(Range { end, .. }) => *end,
-            Form::PerRow { offsets, tokens } => offsets.iter().max().map_or(0, |max| max + tokens),
-            Form::Ids(ids) if ids.device().is_cpu() => {
-                let values = ids.to_dtype(DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
-                let largest = values.into_iter().max().unwrap_or(0).max(0);
-                usize::try_from(largest).map_or(usize::MAX, |largest| largest.saturating_add(1))
-            }
-            Form::Ids(ids) => bail!(
-                "rope: this rope_type's frequencies depend on the sequence length, and position \
-                 ids on {:?} are never read back; state it with `Positions::with_seq_len` or \
-                 `RotaryEmbedding::pinned`",
-                ids.device().location()
-            ),
-        })
     }
 }
 
-/// Empty ids stay where they are: no kernel reads them, and Metal has no buffer of zero bytes.
-fn upload(ids: &Tensor, device: &Device) -> Result<Tensor> {
-    match ids.elem_count() {
-        0 => Ok(ids.clone()),
-        _ => crate::ops::check_upload(device).and_then(|()| ids.to_device(device)),
-    }
+/// A view with one index along each dimension that is broadcast.
+pub(super) fn without_repeats(ids: &Tensor) -> Result<Tensor> {
+    let mut repeated = (0..ids.rank()).filter(|&dim| ids.stride()[dim] == 0);
+    repeated.try_fold(ids.clone(), |view, dim| view.narrow(dim, 0, 1))
 }
 
 fn end_of(offset: usize, tokens: usize) -> Result<usize> {
@@ -198,25 +223,47 @@ fn end_of(offset: usize, tokens: usize) -> Result<usize> {
 
 /// How far [`RotaryEmbedding::shift`](crate::RotaryEmbedding::shift) moves each token.
 ///
-/// Made from an `i64`, which moves every token alike, or from a `&Tensor` with a distance for each
-/// token, in any of the shapes that [`Positions`] takes for ids.
+/// | Argument | Moves |
+/// |---|---|
+/// | `delta: i64` | every token alike, on every axis; not for axial RoPE |
+/// | `&deltas` of shape `[axes, 1, 1]` | every token alike, by one distance for each axis |
+/// | `&deltas` in another shape of ids | each token by its own distance |
 #[derive(Clone, Debug)]
-pub struct Delta<'a>(pub(crate) Distance<'a>);
+pub struct Delta<'a> {
+    pub(super) distance: Distance<'a>,
+    pub(super) lengths: Lengths<'a>,
+}
 
 #[derive(Clone, Debug)]
-pub(crate) enum Distance<'a> {
+pub(super) enum Distance<'a> {
     Uniform(i64),
-    PerToken(&'a Tensor),
+    Tensor(&'a Tensor),
+}
+
+impl<'a> Delta<'a> {
+    fn new(distance: Distance<'a>) -> Self {
+        Self {
+            distance,
+            lengths: Lengths::Unstated,
+        }
+    }
+
+    /// States the length that the keys were rotated for, as [`Positions::with_seq_len`] did then.
+    #[must_use]
+    pub fn with_seq_len(mut self, seq_len: usize) -> Self {
+        self.lengths = Lengths::One(seq_len);
+        self
+    }
 }
 
 impl From<i64> for Delta<'_> {
     fn from(delta: i64) -> Self {
-        Self(Distance::Uniform(delta))
+        Self::new(Distance::Uniform(delta))
     }
 }
 
 impl<'a> From<&'a Tensor> for Delta<'a> {
     fn from(deltas: &'a Tensor) -> Self {
-        Self(Distance::PerToken(deltas))
+        Self::new(Distance::Tensor(deltas))
     }
 }

@@ -1,9 +1,12 @@
 //! The cos/sin cache, and the frequencies of lengths that it is not right for.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
+use parking_lot::Mutex;
 
+use super::lengths::Request;
 use crate::Frequencies;
 use crate::frequencies::Spec;
 use crate::ops::{self, Angles, Channels, Ids};
@@ -15,34 +18,28 @@ pub(super) struct Shared {
     pub sign: f64,
     pub frequencies: Frequencies,
     pub angles: Arc<Angles>,
-    /// `[2, 1, rows, pairs]`, of which `cos` and `sin` are views.
+    /// `[2, 1, rows, pairs]`. No view of it leaves the crate, so nothing can write into it.
     pub cache: Tensor,
-    pub cos: Tensor,
-    pub sin: Tensor,
     pub by_length: Option<ByLength>,
 }
 
-/// What `dynamic` and `longrope` need past the lengths that the cache is right for.
+/// Angles, and the attention factor that a rotation by them still has to apply.
+pub(super) type ScaledAngles = (Arc<Angles>, f64);
+
+/// What frequencies that depend on length need past the lengths that the cache is right for.
 #[derive(Debug)]
 pub(super) struct ByLength {
     pub spec: Spec,
     /// In bytes, for the cache of a pinned length.
     pub budget: usize,
-    /// A pinned embedding keeps all this only to be pinned again.
-    is_pinned: bool,
-    /// The last regime with its angles and attention factor, since every layer asks for the same.
-    /// It saves time and changes no result.
-    memo: Mutex<Option<(usize, Arc<Angles>, f64)>>,
+    /// A pinned embedding keeps all this only to be pinned again, and to name its frequencies.
+    pub pinned: Option<usize>,
+    /// The regimes of the last call that needed any, since the next one usually has the same
+    /// requests. It saves time and changes no result.
+    memo: Mutex<HashMap<usize, ScaledAngles>>,
 }
 
 impl Shared {
-    /// Present when the frequencies still follow the sequence length.
-    pub fn unpinned(&self) -> Option<&ByLength> {
-        self.by_length
-            .as_ref()
-            .filter(|by_length| !by_length.is_pinned)
-    }
-
     pub fn new(
         channels: Channels,
         sign: f64,
@@ -50,17 +47,18 @@ impl Shared {
         wanted_rows: usize,
         device: &Device,
     ) -> Result<Self> {
-        let rows = if frequencies.accepts_one_axis() {
-            wanted_rows
-        } else {
-            0
+        // Axial ids are never a range, so they have no use for a cache.
+        let tokens = match frequencies.accepts_one_axis() {
+            true => wanted_rows.max(1),
+            false => 1,
         };
         let angles = angles(&frequencies);
-        let ids = Ids::Range {
-            start: 0,
-            tokens: rows.max(1),
-        };
-        let cache = ops::table(&angles, &ids, DType::F32, device)?;
+        let cache = ops::table(
+            &angles,
+            &Ids::Range { start: 0, tokens },
+            DType::F32,
+            device,
+        )?;
         // On CUDA, other threads may use other streams, and must find the cache finished. Metal has
         // one queue, and synchronizing it would drop the fences of other threads' work.
         if device.is_cuda() {
@@ -71,37 +69,66 @@ impl Shared {
             sign,
             frequencies,
             angles,
-            cos: cache.get(0)?.get(0)?,
-            sin: cache.get(1)?.get(0)?,
             cache,
             by_length: None,
         })
     }
+
+    /// Present when the frequencies still follow the sequence length.
+    pub fn unpinned(&self) -> Option<&ByLength> {
+        (self.by_length.as_ref()).filter(|by_length| by_length.pinned.is_none())
+    }
+
+    pub fn cached_rows(&self) -> usize {
+        self.cache.dims()[2]
+    }
 }
 
 impl ByLength {
-    pub fn new(spec: &Spec, budget: usize, is_pinned: bool) -> Self {
+    pub fn new(spec: &Spec, budget: usize, pinned: Option<usize>) -> Self {
         Self {
             spec: spec.clone(),
             budget,
-            is_pinned,
-            memo: Mutex::new(None),
+            pinned,
+            memo: Mutex::default(),
         }
     }
 
-    /// The angles and attention factor at this length, unless they are the cache's.
-    pub fn beyond_cache(&self, seq_len: usize) -> Option<(Arc<Angles>, f64)> {
-        let regime = self.spec.regime(seq_len);
-        if regime == 0 {
+    /// The angles of these requests' tokens, unless all have the cache's.
+    pub fn beyond_cache(&self, mut requests: Vec<Request>) -> Option<ScaledAngles> {
+        let regime = |request: &Request| self.spec.regime(request.1);
+        requests.retain(|&(tokens, _)| tokens > 0);
+        requests.dedup_by(|next, kept| {
+            let is_alike = regime(next) == regime(kept);
+            kept.0 += if is_alike { next.0 } else { 0 };
+            is_alike
+        });
+        if requests.iter().all(|request| regime(request) == 0) {
             return None;
         }
-        let mut memo = self.memo.lock().unwrap_or_else(PoisonError::into_inner);
-        memo.take_if(|(remembered, ..)| *remembered != regime);
-        let (_, angles, factor) = memo.get_or_insert_with(|| {
-            let frequencies = self.spec.frequencies(seq_len);
-            (regime, angles(&frequencies), frequencies.attention_factor())
+        let mut memo = self.memo.lock();
+        let mut last = std::mem::take(&mut *memo);
+        for request in &requests {
+            memo.entry(regime(request)).or_insert_with_key(|regime| {
+                last.remove(regime).unwrap_or_else(|| {
+                    let frequencies = self.spec.frequencies(request.1);
+                    (angles(&frequencies), frequencies.attention_factor())
+                })
+            });
+        }
+        let of = |request: &Request| &memo[&regime(request)];
+        let (first, factor) = of(&requests[0]);
+        if requests.len() == 1 {
+            return Some((first.clone(), *factor));
+        }
+        // The op applies one factor to all tokens, so factors that differ go into the table.
+        let is_shared = requests.iter().all(|request| of(request).1 == *factor);
+        let applied = if is_shared { *factor } else { 1.0 };
+        let parts = requests.iter().map(|request| {
+            let (angles, factor) = of(request);
+            (request.0, &**angles, factor / applied)
         });
-        Some((angles.clone(), *factor))
+        Some((Arc::new(first.mixed(parts)), applied))
     }
 }
 

@@ -4,12 +4,12 @@ use candle_core::{DType, MetalDevice, Result, Storage, bail};
 use candle_metal_kernels::metal::{ComputeCommandEncoder, ComputePipeline, Library};
 use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLDevice, MTLGPUFamily, MTLSize};
 
-use super::fallback;
 use super::launch::{
-    BUFFER_ORDER, Built, Cache, Grid, HEADERS, Kernel, Kernels, Launch, Limits, Rejection,
+    BUFFER_ORDER, Cache, Compiled, Grid, HEADERS, Kernel, Kernels, Launch, Limits, Rejection,
     TableLaunch, Variant,
 };
 use super::plan::{OPERANDS, Plan};
+use super::portable;
 use super::storage::{Buffers, Held};
 use super::table::{Angles, TablePlan, buffer};
 
@@ -41,7 +41,7 @@ pub(super) fn rotate(
     let kernel = Kernel::choose(plan, true, limits);
     let pipeline = match Pipeline::get(device, kernel)? {
         Ok(pipeline) => pipeline,
-        Err(why) => return fallback::rotate(plan, buffers).map_err(|error| why.explain(error)),
+        Err(why) => return portable::rotate(plan, buffers).map_err(|error| why.explain(error)),
     };
     let limits = &pipeline.within(limits);
     let order = match kernel.variant {
@@ -75,7 +75,7 @@ pub(super) fn table(
     let pipeline = match Pipeline::get(device, Kernel::table(false))? {
         Ok(pipeline) => pipeline,
         Err(why) => {
-            return fallback::table(plan, angles, buffers).map_err(|error| why.explain(error));
+            return portable::table(plan, angles, buffers).map_err(|error| why.explain(error));
         }
     };
     let limits = &pipeline.within(limits);
@@ -96,7 +96,7 @@ fn can_shuffle(device: &MetalDevice) -> bool {
     gpu.supportsFamily(MTLGPUFamily::Apple6) || gpu.supportsFamily(MTLGPUFamily::Metal3)
 }
 
-fn compile(device: &MetalDevice) -> Built<Library> {
+fn compile(device: &MetalDevice) -> Compiled<Library> {
     let options = MTLCompileOptions::new();
     #[allow(deprecated, reason = "its replacement needs macOS 15")]
     options.setFastMathEnabled(false);
@@ -117,8 +117,8 @@ pub(super) struct Pipeline {
 
 impl Pipeline {
     /// Compiles the source once for each GPU, and each of its kernels on first use.
-    pub fn get(device: &MetalDevice, kernel: Kernel) -> Result<&'static Built<Self>> {
-        static LIBRARIES: Cache<u64, Built<Library>> = Cache::new();
+    pub fn get(device: &MetalDevice, kernel: Kernel) -> Result<&'static Compiled<Self>> {
+        static LIBRARIES: Cache<u64, Compiled<Library>> = Cache::new();
 
         let gpu = device.registry_id();
         PIPELINES.get(gpu, kernel, || {
@@ -128,7 +128,7 @@ impl Pipeline {
         })
     }
 
-    fn new(device: &MetalDevice, library: &Library, name: &str) -> Built<Self> {
+    fn new(device: &MetalDevice, library: &Library, name: &str) -> Compiled<Self> {
         let state = (library.get_function(name, None))
             .and_then(|function| device.new_compute_pipeline_state_with_function(&function))
             .map_err(|error| Rejection(format!("Metal rejected the kernel {name}: {error}")))?;

@@ -11,13 +11,13 @@ fn is_capturing(device: &Device) -> Result<bool> {
     }
 }
 
-/// Refuses to copy positions to a device that is recording a graph. The graph would keep only their
+/// Refuses to copy values to a device that is recording a graph. The graph would keep only their
 /// address on the host, and replay with whatever lay there by then.
 pub(crate) fn check_upload(device: &Device) -> Result<()> {
     if is_capturing(device)? {
         bail!(
-            "rope: while a CUDA graph is captured, positions and deltas must be a tensor on the \
-             device, or a range or one number, got values on the host, which a replay cannot read"
+            "rope: while a CUDA graph is captured, positions, deltas and slots must be a tensor on \
+             the device, got values to upload from the host, which a replay cannot read"
         )
     }
     Ok(())

@@ -4,6 +4,7 @@
 //! which drops the whole turns exactly and leaves a small angle for f32 to finish.
 
 use std::f64::consts::TAU;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
@@ -13,20 +14,39 @@ pub(super) mod buffer {
     pub const IDS: usize = 1;
 }
 
-/// How far each pair turns for one step along its axis.
-#[derive(Debug)]
+/// How far each pair of each token turns for one step along its axis.
+#[derive(Clone, Debug)]
 pub(crate) struct Angles {
+    /// In the order of `[batch, tokens]`. There is one, unless requests differ in frequencies.
+    pub(super) segments: Vec<Segment>,
     pub(super) radians: Vec<f64>,
-    /// In units of 2^-64 turn, without whole turns: for the whole part of a position.
-    pub(super) fine: Vec<u64>,
-    /// In units of 2^-32 turn, with whole turns: for the fractional part of a position.
-    pub(super) coarse: Vec<u64>,
     pub(super) axes: Vec<usize>,
     /// One more than the largest of `axes`.
     pub axis_count: usize,
 }
 
+/// Consecutive tokens that have the same frequencies.
+#[derive(Clone, Debug)]
+pub(super) struct Segment {
+    /// The index in `[batch, tokens]` at which the next segment starts.
+    pub end: usize,
+    pub steps: Arc<Steps>,
+    /// What the cosines and sines are multiplied by.
+    pub scale: f64,
+}
+
+/// The frequency of each pair, in three units.
+#[derive(Debug)]
+pub(super) struct Steps {
+    pub radians: Vec<f64>,
+    /// In units of 2^-64 turn, without whole turns: for the whole part of a position.
+    pub fine: Vec<u64>,
+    /// In units of 2^-32 turn, with whole turns: for the fractional part of a position.
+    pub coarse: Vec<u64>,
+}
+
 impl Angles {
+    /// The same frequencies for every token.
     pub fn new(radians: &[f64], axes: &[usize]) -> Self {
         let fixed_point = |fraction_bits: i32| {
             let period = 2f64.powi(64 - fraction_bits);
@@ -35,13 +55,59 @@ impl Angles {
             };
             radians.iter().map(convert).collect()
         };
-        Self {
+        let steps = Steps {
+            radians: radians.to_vec(),
             fine: fixed_point(64),
             coarse: fixed_point(32),
-            axis_count: axes.iter().max().map_or(1, |axis| axis + 1),
+        };
+        Self {
+            segments: vec![Segment {
+                end: usize::MAX,
+                steps: Arc::new(steps),
+                scale: 1.0,
+            }],
             radians: radians.to_vec(),
+            axis_count: axes.iter().max().map_or(1, |axis| axis + 1),
             axes: axes.to_vec(),
         }
+    }
+
+    /// Gives the next `tokens` tokens of each part the frequencies of its angles, which come from
+    /// [`Self::new`] with these axes, and its scale. Any tokens that are left have our own.
+    pub fn mixed<'a>(&self, parts: impl IntoIterator<Item = (usize, &'a Self, f64)>) -> Self {
+        let mut end = 0;
+        let segments = parts.into_iter().map(|(tokens, angles, scale)| {
+            assert_eq!(angles.axes.len(), self.axes.len());
+            end += tokens;
+            let steps = angles.segments[0].steps.clone();
+            Segment { end, steps, scale }
+        });
+        Self {
+            segments: segments.chain([self.segments[0].clone()]).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// Whether some row of the table does not lie on the unit circle.
+    pub fn is_scaled(&self) -> bool {
+        self.segments.iter().any(|segment| segment.scale != 1.0)
+    }
+
+    /// The same angles, with the reciprocal of each scale.
+    pub fn with_reciprocal_scales(&self) -> Self {
+        let mut angles = self.clone();
+        for segment in &mut angles.segments {
+            segment.scale = segment.scale.recip();
+        }
+        angles
+    }
+
+    /// The segment of the token at this index of `[batch, tokens]`.
+    #[inline]
+    pub(super) fn segment(&self, index: usize) -> &Segment {
+        &self.segments[self
+            .segments
+            .partition_point(|segment| segment.end <= index)]
     }
 }
 
@@ -85,6 +151,19 @@ impl Ids {
             )
         }
         Ok(())
+    }
+
+    /// Puts ids that are on the host where `device` can read them.
+    pub fn upload(mut self, device: &Device) -> Result<Self> {
+        if let Self::Offsets { offsets: ids, .. } | Self::Tensor(ids) = &mut self
+            // No kernel reads empty ids, and Metal has no buffer of zero bytes.
+            && ids.device().is_cpu()
+            && ids.elem_count() > 0
+        {
+            super::check_upload(device)?;
+            *ids = ids.to_device(device)?;
+        }
+        Ok(self)
     }
 
     pub(super) fn tensor(&self) -> Option<&Tensor> {
@@ -163,7 +242,7 @@ impl TablePlan {
         Ok(Self {
             batch,
             tokens,
-            pairs: angles.radians.len(),
+            pairs: angles.axes.len(),
             start,
             step,
             id_kind: match tensor.map(Tensor::dtype) {

@@ -46,7 +46,7 @@ fn the_kernels_are_in_use() -> Result<()> {
     Ok(())
 }
 
-/// Only calls that need none of Candle's own kernels, so that this runs on a stand-in.
+/// Only calls that need none of Candle's own kernels, so that this runs on a mock.
 #[test]
 #[ignore = "needs a compiler that rejects the source with the words of ROPE_REJECTION"]
 fn a_rejected_source_takes_the_portable_path_and_says_why() -> Result<()> {
@@ -56,8 +56,7 @@ fn a_rejected_source_takes_the_portable_path_and_says_why() -> Result<()> {
     };
     assert!(reason.contains(&words), "{reason}");
 
-    let (rope, on_cpu) = (embedding(YARN, device)?, embedding(YARN, CPU)?);
-    assert!(distance(rope.sin(), on_cpu.sin()) < 1e-6);
+    let rope = embedding(YARN, device)?;
     let (rotation, x) = (rope.at(3..4)?, noise(&[1, 1, 1, HEAD_DIM], 1, device)?);
     let [copy] = rotation.run([Operand::copied(&x)])?;
     assert_eq!(values(&copy), values(&x));

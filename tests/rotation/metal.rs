@@ -10,15 +10,9 @@ fn a_copy_is_known_to_be_the_same_memory() -> Result<()> {
     let device = Device::new_metal(0)?;
     let rope = embedding(DEFAULT, &device)?;
     let (rotation, q) = (rope.at(3..7)?, noise(&[1, 1, 4, HEAD_DIM], 1, &device)?);
-    let (before, cosines) = (values(&q), values(rope.cos()));
+    let before = values(&q);
     assert_refused(rotation.apply_in_place(&q, &q.copy()?), &["overlap"]);
-
-    // The second of these reads a table of its own.
-    let cache = rope.cos().copy()?.narrow(0, 0, 8)?.reshape(q.shape())?;
-    for rotation in [&rotation, &rope.shift(1)?] {
-        assert_refused(rotation.apply_one_in_place(&cache), &["cos/sin cache"]);
-    }
-    assert_eq!((values(&q), values(rope.cos())), (before, cosines));
+    assert_eq!(values(&q), before);
     Ok(())
 }
 

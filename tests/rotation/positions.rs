@@ -89,7 +89,7 @@ fn empty_tensors_stay_empty() -> Result<()> {
             .into_iter()
             .flat_map(|dim| [(dim, 0), (dim, 1000)])
         {
-            let x = full.narrow(dim, 0, 0)?;
+            let (x, rope) = (full.narrow(dim, 0, 0)?, rope.pinned(2000)?);
             let (q, k) = rope.apply(&x, &x, offset)?;
             assert_eq!((q.dims(), k.dims()), (x.dims(), x.dims()));
             rope.at(offset..offset + x.dim(2)?)?
@@ -104,30 +104,5 @@ fn empty_tensors_stay_empty() -> Result<()> {
         embedding(DYNAMIC, CPU)?.at(&no_ids)?.apply_one(&x)?.dims(),
         x.dims()
     );
-    Ok(())
-}
-
-#[test]
-fn length_is_the_largest_position_plus_one_unless_stated() -> Result<()> {
-    for (device, parameters) in DEVICES.iter().flat_map(|d| [(d, DYNAMIC), (d, LONGROPE)]) {
-        let rope = embedding(parameters, device)?;
-        let x = noise(&[2, 1, 1, HEAD_DIM], 1, device)?;
-        // Long, short and long again: an earlier call leaves no trace.
-        for largest in [999, 10, 256, 255, 64, 63, 999] {
-            let ids = Tensor::new(&[[3], [largest as u32]], CPU)?;
-            let wanted = rope.pinned(largest + 1)?.at(&ids)?.apply_one(&x)?;
-            let (offsets, on_device) = ([3, largest], ids.to_device(device)?);
-            let stated = Positions::from(&on_device).with_seq_len(largest + 1);
-            for positions in [(&ids).into(), Positions::per_row(&offsets, 1), stated] {
-                assert_eq!(distance(&rope.at(positions)?.apply_one(&x)?, &wanted), 0.0);
-            }
-        }
-        if !device.is_cpu() {
-            assert_refused(
-                rope.at(&Tensor::new(&[3u32], device)?),
-                &["with_seq_len", "pinned"],
-            );
-        }
-    }
     Ok(())
 }

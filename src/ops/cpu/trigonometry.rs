@@ -10,7 +10,7 @@ use super::memory::{Addresses, addresses};
 use super::threads::for_ranges;
 use super::vector::{Float, Kernel, Vector};
 use crate::ops::storage::Buffers;
-use crate::ops::table::{Angles, IdKind, TablePlan, buffer};
+use crate::ops::table::{Angles, IdKind, Segment, TablePlan, buffer};
 
 /// Pairs whose phases are found together, so that their sines can be vectorised.
 const CHUNK: usize = 64;
@@ -74,14 +74,16 @@ impl Kernel for Fill<'_> {
             &mut several
         };
         for row in self.rows.clone() {
-            // SAFETY: the type's contract.
+            let (segment, axes) = (self.angles.segment(row), &self.angles.axes);
+            // SAFETY: `row` is one of our rows and is visited once, `positions` is as long as the
+            // ids have axes, and each arm names the table's dtype.
             unsafe {
                 for (axis, position) in positions.iter_mut().enumerate() {
                     *position = self.position(axis, row);
                 }
                 match self.dtype {
-                    DType::F64 => fill_f64(self.angles, positions, self.row(row)),
-                    DType::F32 => fill_f32(self.angles, positions, self.row(row)),
+                    DType::F64 => fill_f64(segment, axes, positions, self.row(row)),
+                    DType::F32 => fill_f32(segment, axes, positions, self.row(row)),
                     other => unreachable!("`table_with` refuses {other:?}"),
                 }
             }
@@ -106,7 +108,8 @@ impl Fill<'_> {
             + axis * plan.axis_stride
             + batch * plan.batch_stride
             + token * plan.token_stride;
-        // SAFETY: the caller's contract.
+        debug_assert!(self.rows.contains(&row) && axis < self.angles.axis_count);
+        // SAFETY: `index` is that of an element of the ids, whose dtype is `id_kind`.
         let (whole, fraction) = unsafe {
             match plan.id_kind {
                 IdKind::Absent => (0, 0.0),
@@ -143,44 +146,42 @@ impl Fill<'_> {
             ..
         } = *self.plan;
         let table = self.addresses.of::<MaybeUninit<F>>(buffer::TABLE);
-        // SAFETY: the caller's contract.
+        debug_assert!(self.rows.contains(&row) && row < batch * tokens);
+        // SAFETY: the table has `2 * batch * tokens` rows, and nothing else touches these two.
         [row, batch * tokens + row]
             .map(|row| unsafe { std::slice::from_raw_parts_mut(table.add(row * pairs), pairs) })
     }
 }
 
-fn fill_f64(angles: &Angles, positions: &[Position], [cos, sin]: Row<f64>) {
-    for (pair, (radians, axis)) in angles.radians.iter().zip(&angles.axes).enumerate() {
+fn fill_f64(segment: &Segment, axes: &[usize], positions: &[Position], [cos, sin]: Row<f64>) {
+    for (pair, (radians, axis)) in segment.steps.radians.iter().zip(axes).enumerate() {
         let position = positions.get(*axis).unwrap_or(&positions[0]);
         let angle = (position.whole as f64 + f64::from(position.fraction)) * radians;
-        cos[pair].write(angle.cos());
-        sin[pair].write(angle.sin());
+        cos[pair].write(angle.cos() * segment.scale);
+        sin[pair].write(angle.sin() * segment.scale);
     }
 }
 
 #[inline(always)]
-fn fill_f32(angles: &Angles, positions: &[Position], [cos, sin]: Row<f32>) {
-    let mut phases = [0; CHUNK];
+fn fill_f32(segment: &Segment, axes: &[usize], positions: &[Position], [cos, sin]: Row<f32>) {
+    let (fine, coarse) = (&segment.steps.fine, &segment.steps.coarse);
+    let (mut phases, scale) = ([0; CHUNK], segment.scale as f32);
     for (chunk, (cos, sin)) in cos.chunks_mut(CHUNK).zip(sin.chunks_mut(CHUNK)).enumerate() {
         let pairs = chunk * CHUNK..chunk * CHUNK + cos.len();
-        let steps = angles.fine[pairs.clone()]
-            .iter()
-            .zip(&angles.coarse[pairs.clone()]);
+        let steps = fine[pairs.clone()].iter().zip(&coarse[pairs.clone()]);
         if let [position] = positions {
             for (place, (fine, coarse)) in phases.iter_mut().zip(steps) {
                 *place = phase(*position, *fine, *coarse);
             }
         } else {
-            for ((place, (fine, coarse)), axis) in
-                phases.iter_mut().zip(steps).zip(&angles.axes[pairs])
-            {
+            for ((place, (fine, coarse)), axis) in phases.iter_mut().zip(steps).zip(&axes[pairs]) {
                 *place = phase(positions[*axis], *fine, *coarse);
             }
         }
         for ((cos, sin), phase) in cos.iter_mut().zip(sin).zip(&phases) {
             let (c, s) = cos_sin(*phase);
-            cos.write(c);
-            sin.write(s);
+            cos.write(c * scale);
+            sin.write(s * scale);
         }
     }
 }

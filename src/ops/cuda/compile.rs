@@ -6,7 +6,7 @@ use candle_core::cuda::cudarc::nvrtc::result::{self as nvrtc, NvrtcError};
 use candle_core::cuda::cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use candle_core::{Error, Result};
 
-use crate::ops::launch::{Built, HEADERS, Rejection};
+use crate::ops::launch::{Compiled, HEADERS, Rejection};
 
 const SOURCE: &str = include_str!("../../../kernels/rope.cu");
 /// The first architecture whose kernels can index their arguments without a copy.
@@ -16,7 +16,7 @@ const OLDEST: i32 = 70;
 ///
 /// That is machine code if NVRTC knows the architecture, since a driver that is older than the
 /// toolkit rejects its PTX. For a newer GPU it is PTX, which the driver finishes.
-pub(in crate::ops) fn compile(architecture: i32, group: &str) -> Result<Built<Vec<u8>>> {
+pub(in crate::ops) fn compile(architecture: i32, group: &str) -> Result<Compiled<Vec<u8>>> {
     let known = known_architectures().map_err(Error::wrap)?;
     let usable = known
         .iter()
@@ -76,7 +76,7 @@ impl Program {
         // SAFETY: the call writes one integer.
         unsafe { measure(self.0, &mut len) }.result()?;
         let mut bytes = vec![0u8; len];
-        // SAFETY: the caller's contract.
+        // SAFETY: `bytes` has the length that `measure` gave, and `fill` writes no more.
         unsafe { fill(self.0, bytes.as_mut_ptr().cast()) }.result()?;
         Ok(bytes)
     }

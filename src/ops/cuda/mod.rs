@@ -14,12 +14,12 @@ use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{CudaDevice, DType, Error, Result, Storage};
 
 use super::cuda_memory::{self, Address};
-use super::fallback;
 use super::launch::{
-    BUFFER_ORDER, Built, Cache, Grid, Kernel, Kernels, Launch, Limits, PACK_BYTES, Rejection,
+    BUFFER_ORDER, Cache, Compiled, Grid, Kernel, Kernels, Launch, Limits, PACK_BYTES, Rejection,
     TableLaunch, Variant,
 };
 use super::plan::Plan;
+use super::portable;
 use super::storage::{BUFFERS, Buffers, Held};
 use super::table::{Angles, TablePlan, buffer};
 pub(super) use compile::compile;
@@ -41,11 +41,11 @@ struct Addresses<const N: usize>([u64; N]);
 
 // SAFETY: plain `repr(C)` data, laid out as in the kernel's source.
 unsafe impl<const N: usize> DeviceRepr for Addresses<N> {}
-// SAFETY: as above.
+// SAFETY: `repr(C)` integers with no padding, which a test holds to `kernels/arguments.h`.
 unsafe impl DeviceRepr for Launch<u32> {}
-// SAFETY: as above.
+// SAFETY: `repr(C)` integers with no padding, which a test holds to `kernels/arguments.h`.
 unsafe impl DeviceRepr for Launch<u64> {}
-// SAFETY: as above.
+// SAFETY: `repr(C)` numbers with no padding, which a test holds to `kernels/table.h`.
 unsafe impl DeviceRepr for TableLaunch {}
 
 pub(super) fn rotate(
@@ -65,7 +65,7 @@ pub(super) fn rotate(
         Ok(function) => function,
         Err(rejection) => {
             drop(events);
-            return fall_back(device, rejection, || fallback::rotate(plan, buffers));
+            return fall_back(device, rejection, || portable::rotate(plan, buffers));
         }
     };
     // SAFETY: the launch is of the type that this kernel takes, and is made from a plan that was
@@ -96,7 +96,7 @@ pub(super) fn table(
     let function = match function(stream.context(), kernel)? {
         Ok(function) => function,
         Err(rejection) => {
-            return fall_back(device, rejection, || fallback::table(plan, angles, buffers));
+            return fall_back(device, rejection, || portable::table(plan, angles, buffers));
         }
     };
     let (addresses, _events) = addresses(buffers, &stream);
@@ -168,7 +168,8 @@ unsafe fn run<const N: usize>(
             shared_mem_bytes: 0,
         };
         let mut builder = stream.launch_builder(function);
-        // SAFETY: the caller's contract.
+        // SAFETY: the function takes these two arguments, and the launch describes only indices
+        // inside the buffers at the addresses.
         unsafe { builder.arg(&launch).arg(&addresses).launch(config) }.w()?;
     }
     Ok(())
@@ -179,9 +180,9 @@ unsafe fn run<const N: usize>(
 pub(super) fn function(
     context: &Arc<CudaContext>,
     kernel: Kernel,
-) -> Result<&'static Built<CudaFunction>> {
-    static IMAGES: Cache<(i32, String), Built<Vec<u8>>> = Cache::new();
-    static MODULES: Cache<(usize, String), Built<Arc<CudaModule>>> = Cache::new();
+) -> Result<&'static Compiled<CudaFunction>> {
+    static IMAGES: Cache<(i32, String), Compiled<Vec<u8>>> = Cache::new();
+    static MODULES: Cache<(usize, String), Compiled<Arc<CudaModule>>> = Cache::new();
 
     FUNCTIONS.get(context.ordinal() as u64, kernel, || {
         let group = kernel.group();
@@ -203,7 +204,7 @@ pub(super) fn function(
 }
 
 /// Tells code that the driver will never take from a fault that may pass.
-fn loaded<T>(result: std::result::Result<T, DriverError>) -> Result<Built<T>> {
+fn loaded<T>(result: std::result::Result<T, DriverError>) -> Result<Compiled<T>> {
     match result {
         Err(DriverError(
             status @ (CUresult::CUDA_ERROR_INVALID_IMAGE

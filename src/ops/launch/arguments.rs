@@ -5,8 +5,8 @@
 
 use candle_core::DType;
 
-use super::kernel::{has_narrow_table, turning};
-use super::teams::{Seating, Teams};
+use super::packs::{has_narrow_table, turning};
+use super::teams::{Partition, Teams};
 use super::{Grid, Kernel, Limits, Variant};
 use crate::ops::plan::{self, Format, NormPlan, OPERANDS, OperandPlan, Plan, Stored};
 use crate::ops::table::IdKind;
@@ -68,7 +68,8 @@ pub(super) struct Norm<I> {
     pub kind: I,
     pub offset: I,
     pub stride: I,
-    pub padding: I,
+    /// The packs of a head under a norm across heads, whose weight runs through them all, or else 0.
+    pub head_packs: I,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -89,10 +90,11 @@ pub(super) struct Pages<I> {
 pub(super) struct Operand<I> {
     /// What a value is divided by before it is stored as fp8.
     pub dst_scale: u64,
+    /// 1 if the source is the destination, and is found by its slots and read in its dtype.
+    pub in_cache: I,
     /// A team is the threads that share a piece of a head, which has `1 << piece_bits` pieces. Team
     /// `t` of an operand takes every `head_step`th head from head `t >> piece_bits`.
     pub first_team: I,
-    pub teams: I,
     pub heads: I,
     pub head_step: I,
     pub piece_bits: I,
@@ -146,7 +148,7 @@ impl<I: Index> Launch<I> {
         let width = kernel.width();
         let Teams {
             threads,
-            seatings,
+            partitions,
             count,
         } = Teams::new(plan, width, limits.subgroup);
         if count == 0 {
@@ -160,13 +162,10 @@ impl<I: Index> Launch<I> {
         };
         let mut teams = 0;
         let operands = std::array::from_fn(|i| {
-            let (operand, first_team) = (&plan.operands[i], teams);
-            let head_step = match operand.lanes(width) {
-                0 => 0,
-                _ => operand.heads.div_ceil(visits * seatings[i].team_heads),
-            };
-            teams += head_step * seatings[i].pieces;
-            Operand::new(operand, kernel, first_team, head_step, seatings[i], threads)
+            let (mut partition, first_team) = (partitions[i], teams);
+            partition.groups = partition.groups.div_ceil(visits);
+            teams += partition.groups * partition.pieces;
+            Operand::new(&plan.operands[i], kernel, first_team, partition, threads)
         });
 
         let channels = turning(plan).map(|operand| operand.channels);
@@ -201,8 +200,7 @@ impl<I: Index> Operand<I> {
         plan: &OperandPlan,
         kernel: Kernel,
         first_team: usize,
-        head_step: usize,
-        Seating { pieces, team_heads }: Seating,
+        partition: Partition,
         threads: usize,
     ) -> Self {
         let width = kernel.width();
@@ -224,16 +222,16 @@ impl<I: Index> Operand<I> {
             Stored::Float(Format::F64) => (Conversion::F64, 1.0),
             Stored::F8E4M3 { scale } => (Conversion::F8E4M3, scale),
         };
-        let norm = |norm| Norm::new(norm, plan.channels.head_dim, kernel);
+        let norm = |norm| Norm::new(norm, plan, kernel);
         Self {
             dst_scale: real(dst_scale.into(), kernel),
+            in_cache: I::of(plan.in_cache.into()),
             first_team: I::of(first_team),
-            teams: I::of(head_step * pieces),
             heads: I::of(plan.heads),
-            head_step: I::of(head_step),
-            piece_bits: I::of(pieces.ilog2() as usize),
-            team_heads: I::of(team_heads),
-            lane_bits: I::of((threads / team_heads).ilog2() as usize),
+            head_step: I::of(partition.groups),
+            piece_bits: I::of(partition.pieces.ilog2() as usize),
+            team_heads: I::of(partition.team_heads),
+            lane_bits: I::of((threads / partition.team_heads).ilog2() as usize),
             lanes: I::of(plan.lanes(width)),
             turning_lanes: I::of(plan.channels.pairs / width),
             passing_packs: I::of(plan.passing_packs(width)),
@@ -263,20 +261,21 @@ impl<I: Index> Strides<I> {
 }
 
 impl<I: Index> Norm<I> {
-    fn new(norm: NormPlan, head_dim: usize, kernel: Kernel) -> Self {
+    fn new(norm: NormPlan, operand: &OperandPlan, kernel: Kernel) -> Self {
+        let head_dim = operand.channels.head_dim;
         let kind = match norm.weight_is_f32 {
             true => WeightKind::F32,
             false => WeightKind::Stored,
         };
         Self {
             epsilon: real(norm.eps, kernel),
-            inverse_dim: real(1.0 / head_dim as f64, kernel),
+            inverse_dim: real(1.0 / (head_dim * norm.heads(operand)) as f64, kernel),
             // Adding -0 changes no number, while adding 0 changes -0.
             weight_bias: real(if norm.adds_one { 1.0 } else { -0.0 }, kernel),
             kind: I::of(kind as usize),
             offset: I::of(norm.weight_offset / kernel.width()),
             stride: I::of(norm.weight_stride),
-            padding: I::default(),
+            head_packs: I::of(usize::from(norm.across_heads) * head_dim / kernel.width()),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Chooses the quickest kernel that can run a plan.
 
+use super::Limits;
+use super::packs::{has_narrow_table, has_packs, pack_width, present, turning, whole};
 use super::teams::Teams;
-use super::{Limits, PACK_BYTES};
 use crate::ops::Channels;
 use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides};
 
@@ -9,7 +10,8 @@ use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides};
 pub(in crate::ops) enum Variant {
     /// Rotates and copies in packs, and does nothing else.
     Packed,
-    /// Also norms, fills pages, and writes to another dtype or to channels that are not adjacent.
+    /// Also norms, reads and fills pages, and writes to another dtype or to channels that are not
+    /// adjacent.
     Fused,
     /// The same, one channel at a time, for sources with any strides.
     Strided,
@@ -94,69 +96,6 @@ impl Kernel {
     }
 }
 
-/// How an operand falls into packs of `width` channels.
-impl OperandPlan {
-    /// The packs of a head that are written without turning.
-    pub(super) fn passing_packs(&self, width: usize) -> usize {
-        let channels = self.channels.head_dim - 2 * self.channels.pairs;
-        usize::from(self.writes_rest) * channels / width
-    }
-
-    /// The threads that a head can use, each with two packs.
-    pub(super) fn lanes(&self, width: usize) -> usize {
-        self.channels.pairs / width + self.passing_packs(width).div_ceil(2)
-    }
-
-    /// The length and the stride of the runs into which a paged cache cuts a head, if it does.
-    pub(super) fn runs(&self) -> Option<(usize, usize)> {
-        let pages = (self.pages).filter(|pages| pages.run < self.channels.head_dim)?;
-        Some((pages.run, pages.run_stride))
-    }
-
-    /// Whether the destination takes whole packs, of as many channels whatever its dtype.
-    pub(super) fn writes_packs(&self, width: usize) -> bool {
-        let holds_packs = |(run, stride)| whole(width, [run, stride]);
-        has_packs(self.dst, width) && self.runs().is_none_or(holds_packs)
-    }
-
-    /// The elements that the destination's indices count in.
-    pub(super) fn dst_unit(&self, width: usize) -> usize {
-        if self.writes_packs(width) { width } else { 1 }
-    }
-}
-
-pub(super) fn present(plan: &Plan) -> impl Iterator<Item = &OperandPlan> {
-    plan.operands.iter().filter(|operand| operand.heads > 0)
-}
-
-/// One of the operands that turn, all of which have the same channels.
-pub(super) fn turning(plan: &Plan) -> Option<&OperandPlan> {
-    present(plan).find(|operand| operand.channels.pairs > 0)
-}
-
-pub(super) fn has_narrow_table(plan: &Plan) -> bool {
-    match plan.table_format {
-        Format::BF16 | Format::F16 => true,
-        Format::F32 | Format::F64 => false,
-    }
-}
-
-fn pack_width(format: Format) -> usize {
-    match format {
-        Format::BF16 | Format::F16 => PACK_BYTES / 2,
-        Format::F32 => PACK_BYTES / 4,
-        Format::F64 => PACK_BYTES / 8,
-    }
-}
-
-fn whole<const N: usize>(width: usize, values: [usize; N]) -> bool {
-    values.iter().all(|value| value.is_multiple_of(width))
-}
-
-fn has_packs(at: Strides, width: usize) -> bool {
-    width == 1 || (at.channel == 1 && whole(width, [at.offset, at.batch, at.head, at.token]))
-}
-
 /// Whether every run of channels, weights and table entries starts and ends with a pack.
 fn reads_packs(plan: &Plan, width: usize) -> bool {
     let table_strides = [plan.table_batch_stride, plan.table_token_stride];
@@ -167,7 +106,10 @@ fn reads_packs(plan: &Plan, width: usize) -> bool {
         whole(width, [channels.head_dim, channels.start, channels.pairs])
             && (channels.block_pairs == 1 || whole(width, [channels.block_pairs]))
             && (channels.pairs == 0 || table_has_packs)
-            && has_packs(operand.src, width)
+            && match operand.in_cache {
+                true => operand.writes_packs(width),
+                false => has_packs(operand.src, width),
+            }
             && (operand.norm)
                 .is_none_or(|norm| norm.weight_stride == 1 && whole(width, [norm.weight_offset]))
     })
@@ -207,7 +149,8 @@ fn largest_index(plan: &Plan, operand: &OperandPlan, width: usize) -> usize {
     let table_offset = plan.cos_offset.max(plan.sin_offset);
     let angle = last(table_offset, [batch, tokens, pairs], table_strides);
     let weight = (operand.norm).map_or(0, |norm| {
-        last(norm.weight_offset, [head_dim], [norm.weight_stride])
+        let weights = head_dim.saturating_mul(norm.heads(operand));
+        last(norm.weight_offset, [weights], [norm.weight_stride]).max(weights)
     });
     let indices = [
         last_element(operand.src, unpaged) / width,

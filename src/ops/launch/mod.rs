@@ -1,17 +1,18 @@
 //! Spreads a plan over GPU threads. CUDA and Metal differ only in their [`Limits`].
 
 mod arguments;
-mod built;
 mod cache;
+mod compiled;
 mod kernel;
+mod packs;
 mod table;
 mod teams;
 #[cfg(test)]
 mod tests;
 
 pub(super) use arguments::Launch;
-pub(super) use built::{Built, Kernels, Rejection};
 pub(super) use cache::Cache;
+pub(super) use compiled::{Compiled, Kernels, Rejection};
 pub(super) use kernel::{Kernel, Variant};
 pub(super) use table::TableLaunch;
 

@@ -1,6 +1,6 @@
 //! Chooses how many threads share a head.
 
-use super::kernel::present;
+use super::packs::present;
 use crate::ops::plan::{OPERANDS, OperandPlan, Plan};
 
 /// Every GPU allows a block of this many threads.
@@ -11,18 +11,21 @@ const MAX_TEAM_THREADS: usize = 32;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Teams {
     pub threads: usize,
-    pub seatings: [Seating; OPERANDS],
+    pub partitions: [Partition; OPERANDS],
     /// For one token.
     pub count: usize,
 }
 
-/// At least one of these is 1. Both are powers of two, so that a kernel needs no division.
+/// How one operand's heads are shared out. Of the first two, at least one is 1, and both are powers
+/// of two, so that a kernel needs no division.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seating {
+pub(super) struct Partition {
     /// The teams that a wide head is cut up for.
     pub pieces: usize,
     /// The narrow heads that one team takes side by side, where a norm needs teams to be wide.
     pub team_heads: usize,
+    /// The sets of heads that have teams of their own.
+    pub groups: usize,
 }
 
 impl Teams {
@@ -30,45 +33,45 @@ impl Teams {
     /// up a norm. Every lane that is not normed has a thread of its own.
     pub fn new(plan: &Plan, width: usize, subgroup: usize) -> Self {
         let lanes = |operand: &OperandPlan| operand.lanes(width).max(1);
-        let cut = |operand: &OperandPlan, threads| Seating {
-            pieces: pieces(lanes(operand), threads),
-            team_heads: 1,
-        };
-        let normed = present(plan).filter(|operand| operand.norm.is_some());
-        if let Some(widest) = normed.map(lanes).max() {
-            let threads = widest.next_power_of_two().min(subgroup);
-            return Self::seated(plan, width, threads, |operand| match operand.norm {
-                Some(_) => Seating {
-                    pieces: 1,
-                    team_heads: 1,
-                },
-                None => Seating {
-                    team_heads: (threads / lanes(operand).next_power_of_two()).max(1),
-                    ..cut(operand, threads)
-                },
-            });
+        let normed_lanes = present(plan).filter_map(|operand| {
+            let lanes = lanes(operand).next_power_of_two();
+            Some(lanes.saturating_mul(operand.norm?.heads(operand)))
+        });
+        if let Some(widest) = normed_lanes.max() {
+            let threads = widest.min(subgroup).next_power_of_two();
+            return Self::of_size(plan, width, threads, true);
         }
-        let of_size = |threads| Self::seated(plan, width, threads, |operand| cut(operand, threads));
+        let of_size = |threads| Self::of_size(plan, width, threads, false);
         let sizes = present(plan).map(lanes);
         let sizes = sizes.map(|lanes| lanes.div_ceil(pieces(lanes, MAX_TEAM_THREADS)));
         let cost = |teams: &Self| (teams.count.saturating_mul(teams.threads), teams.count);
         (sizes.map(of_size).min_by_key(cost)).unwrap_or_else(|| of_size(1))
     }
 
-    fn seated(
-        plan: &Plan,
-        width: usize,
-        threads: usize,
-        seat: impl Fn(&OperandPlan) -> Seating,
-    ) -> Self {
-        let seatings = plan.operands.each_ref().map(seat);
-        let written = std::iter::zip(&plan.operands, seatings).filter(|(x, _)| x.lanes(width) > 0);
-        let teams = written.map(|(operand, seating)| {
-            (operand.heads.div_ceil(seating.team_heads)).saturating_mul(seating.pieces)
+    fn of_size(plan: &Plan, width: usize, threads: usize, has_norm: bool) -> Self {
+        let partitions = plan.operands.each_ref().map(|operand| {
+            let (lanes, heads) = (operand.lanes(width), operand.heads);
+            let side_by_side = (threads / lanes.next_power_of_two()).max(1);
+            let (pieces, team_heads, groups) = match operand.norm {
+                _ if lanes == 0 || heads == 0 => (1, 1, 0),
+                Some(norm) if norm.across_heads => (1, side_by_side, 1),
+                Some(_) => (1, 1, heads),
+                None if has_norm => {
+                    let groups = heads.div_ceil(side_by_side);
+                    (pieces(lanes, threads), side_by_side, groups)
+                }
+                None => (pieces(lanes, threads), 1, heads),
+            };
+            Partition {
+                pieces,
+                team_heads,
+                groups,
+            }
         });
+        let teams = partitions.iter().map(|x| x.groups.saturating_mul(x.pieces));
         Self {
             threads,
-            seatings,
+            partitions,
             count: teams.fold(0, usize::saturating_add),
         }
     }

@@ -78,6 +78,7 @@ fn a_norm_and_the_caches_of_vllm_leave_the_sources_packed() -> Result<()> {
         weight: zeros(&[128], DType::F32)?,
         eps: 1e-6,
         adds_one: false,
+        across_heads: false,
     };
     let slots = zeros(&[3], DType::I64)?;
     let keys = zeros(&[2, 8, 16, 16, 8], DType::BF16)?.permute((0, 3, 1, 2, 4))?;
@@ -227,6 +228,7 @@ fn latent_attention_takes_about_as_many_warps_in_one_call_as_in_two() -> Result<
             weight,
             eps: 1e-6,
             adds_one: false,
+            across_heads: false,
         };
         for norm in [None, Some(&norm)] {
             let latent = Job { norm, ..latent };

@@ -46,16 +46,17 @@ fn assert_same_layouts<I>() {
     }
     assert_same_layout!(Strides as Strides<I>: offset batch head token channel);
     assert_same_layout!(Norm as Norm<I>: epsilon inverse_dim weight_bias kind offset stride
-        padding);
+        head_packs);
     assert_same_layout!(Pages as Pages<I>: kind offset batch_stride token_stride capacity
         block_size);
-    assert_same_layout!(Operand as Operand<I>: dst_scale first_team teams heads head_step
+    assert_same_layout!(Operand as Operand<I>: dst_scale in_cache first_team heads head_step
         piece_bits team_heads lane_bits lanes turning_lanes passing_packs src dst scatters run
         run_stride conversion norm pages);
     assert_same_layout!(Launch as Launch<I>: cos_scale sin_scale batch teams tokens start span
         table_is_narrow cos_offset sin_offset table_batch_stride table_token_stride operands);
-    assert_same_layout!(TableLaunch as TableLaunch: batch tokens pairs first_pair pair_count start
-        step id_kind id_offset axis_stride batch_stride token_stride radians fine coarse axes);
+    assert_same_layout!(TableLaunch as TableLaunch: batch tokens pairs first_row end_row
+        first_token end_token first_pair pair_count start step id_kind id_offset axis_stride
+        batch_stride token_stride scale scale_bits radians fine coarse axes);
 }
 
 #[test]
@@ -85,7 +86,7 @@ fn kinds_have_one_numbering() {
     }
 }
 
-/// The stand-in for Metal passes arguments by their order, and so cannot see a wrong number.
+/// The mock of Metal passes arguments by their order, and so cannot see a wrong number.
 #[test]
 fn metal_numbers_its_buffers_in_order() {
     let source = include_str!("../../../../kernels/rope.metal");

@@ -10,7 +10,7 @@ const SETTING: &str = "CANDLE_ROPE_GPU";
 
 /// What a compiler made, or why it never will. A fault that may pass, such as a lack of memory, is
 /// an ordinary error around this.
-pub(in crate::ops) type Built<T> = std::result::Result<T, Rejection>;
+pub(in crate::ops) type Compiled<T> = std::result::Result<T, Rejection>;
 
 #[derive(Clone, Debug)]
 pub(in crate::ops) struct Rejection(pub String);
@@ -27,7 +27,7 @@ impl Rejection {
 }
 
 /// Every kernel that has been asked for, by the number of its GPU.
-pub(in crate::ops) struct Kernels<T: 'static>(Cache<(u64, Kernel), Built<T>>);
+pub(in crate::ops) struct Kernels<T: 'static>(Cache<(u64, Kernel), Compiled<T>>);
 
 impl<T> Kernels<T> {
     pub const fn new() -> Self {
@@ -39,8 +39,8 @@ impl<T> Kernels<T> {
         &self,
         gpu: u64,
         kernel: Kernel,
-        build: impl FnOnce() -> Result<Built<T>>,
-    ) -> Result<&'static Built<T>> {
+        build: impl FnOnce() -> Result<Compiled<T>>,
+    ) -> Result<&'static Compiled<T>> {
         self.0.get((gpu, kernel), || match var_os(SETTING) {
             None => build(),
             Some(path) if path.is_empty() => build(),

@@ -1,14 +1,13 @@
 //! The cos/sin rows of one forward pass, and the ways to apply them.
 
-use std::sync::{Arc, OnceLock};
+mod rows;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::ops::{self, Angles, Channels, Ids, Job, Turn, Window};
-use crate::{HeadLayout, Operand, Pairing};
-
-/// The most cosines in a table of the caller's own. A broadcast view could claim any number.
-const MAX_OWN_ANGLES: usize = 1 << 30;
+use crate::ops::{self, Channels, Job, Turn, Window};
+use crate::{Destination, HeadLayout, Operand, Pairing};
+use rows::Rows;
+pub(crate) use rows::{Recipe, check_angle_count};
 
 /// The rotation of one forward pass: make it once with
 /// [`RotaryEmbedding::at`](crate::RotaryEmbedding::at), and apply it in every layer.
@@ -33,48 +32,30 @@ const MAX_OWN_ANGLES: usize = 1 << 30;
 #[derive(Clone, Debug)]
 pub struct Rotation {
     turn: Turn,
-    /// f32 `[2, batch or 1, rows, pairs]`; often the embedding's whole cache.
-    table: Tensor,
-    /// The same rows in f64, from row 0, made when the first f64 input comes.
-    table_f64: OnceLock<Tensor>,
-    /// Absent when the rows are the caller's own.
-    source: Option<Source>,
-}
-
-/// What an embedding made a rotation's rows from.
-#[derive(Clone, Debug)]
-pub(crate) struct Source {
-    pub angles: Arc<Angles>,
-    pub ids: Ids,
-    /// The embedding's cache if the rows are not part of it, since no call may write there either.
-    pub other_cache: Option<Tensor>,
-}
-
-impl Source {
-    /// What only a rotation with rows of its own can get wrong.
-    fn check(&self, cache: &Tensor, jobs: &[Job], layout: HeadLayout) -> Result<()> {
-        if let (2.., Some(first)) = (self.angles.axis_count, jobs.first()) {
-            let [batch, _] = ops::counts(first, layout)?;
-            self.ids.check_batch(&self.angles, batch)?;
-        }
-        ops::protect_cache(cache, jobs)
-    }
+    rows: Rows,
+    /// False for a layer without RoPE, whose operands are all normed and stored but not rotated.
+    rotates: bool,
 }
 
 impl Rotation {
-    pub(crate) fn new(turn: Turn, table: Tensor, source: Option<Source>) -> Self {
+    pub(crate) fn new(turn: Turn, table: Tensor, recipe: Recipe) -> Self {
         Self {
             turn,
-            table,
-            table_f64: OnceLock::new(),
-            source,
+            rows: Rows::new(Some(table), recipe),
+            rotates: true,
         }
     }
 
-    /// Turns every token by the table's one row.
+    /// Rotates every token by the table's first row.
     pub(crate) fn broadcast(mut self) -> Self {
         self.turn.window = Window::Broadcast;
         self
+    }
+
+    /// Stands for a layer without RoPE. The first row must be that of position 0, with no factor.
+    pub(crate) fn unrotated(mut self) -> Self {
+        self.rotates = false;
+        self.broadcast()
     }
 
     /// A rotation by your own angles, for a scheme that this crate lacks.
@@ -82,11 +63,10 @@ impl Rotation {
     /// `cos` and `sin` are `[tokens, pairs]` or `[batch, tokens, pairs]`, with one column for each
     /// pair, not the two that transformers keeps. The first `2 * pairs` of `head_dim` channels
     /// turn. The values are copied, and must be finite, which is checked on the CPU.
-    /// [`inverse`](Self::inverse) needs `cos² + sin² = 1`.
+    /// They may include an attention factor.
     ///
-    /// Angles that are `Var`s, or are computed from one, get gradients. Such a rotation runs as
-    /// several of Candle's own ops and takes no [`Destination`](crate::Destination). Make it again
-    /// after each step of the optimizer.
+    /// Angles that are `Var`s, or are computed from one, get gradients. Such a rotation takes no
+    /// [`Destination`]. Make it again after each step of the optimizer.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -106,30 +86,7 @@ impl Rotation {
         head_dim: usize,
         pairing: Pairing,
     ) -> Result<Self> {
-        let (batch, tokens, pairs) = match *cos.dims() {
-            [tokens, pairs] => (1, tokens, pairs),
-            [batch, tokens, pairs] => (batch, tokens, pairs),
-            _ => bail!(
-                "rope: cos must be [tokens, pairs] or [batch, tokens, pairs], got {:?}",
-                cos.dims()
-            ),
-        };
-        check_angle_count(cos)?;
-        if !cos.dtype().is_float()
-            || (sin.dims(), sin.dtype()) != (cos.dims(), cos.dtype())
-            || !sin.device().same_device(cos.device())
-        {
-            bail!(
-                "rope: cos and sin must be floats of one shape, dtype and device, got {:?} {:?} on \
-                 {:?}, and {:?} {:?} on {:?}",
-                cos.dims(),
-                cos.dtype(),
-                cos.device(),
-                sin.dims(),
-                sin.dtype(),
-                sin.device()
-            )
-        }
+        let (rows, [tokens, pairs]) = Rows::given(cos, sin)?;
         if pairing == Pairing::HalfSplitPerAxis {
             bail!(
                 "rope: cos and sin name no axes, so pairing must be HalfSplit or Interleaved, got \
@@ -146,19 +103,11 @@ impl Rotation {
             cos_scale: 1.0,
             sin_scale: 1.0,
         };
-        let given = Tensor::stack(&[cos, sin], 0)?.reshape((2, batch, tokens, pairs))?;
-        let table = given.to_dtype(DType::F32)?;
-        if table.device().is_cpu() {
-            let values = table.flatten_all()?.to_vec1::<f32>()?;
-            if let Some(value) = values.iter().find(|value| !value.is_finite()) {
-                bail!("rope: cos and sin must be finite, got {value}")
-            }
-        }
-        let mut rotation = Self::new(turn, table, None);
-        if given.dtype() == DType::F64 {
-            rotation.table_f64 = given.into();
-        }
-        Ok(rotation)
+        Ok(Self {
+            turn,
+            rows,
+            rotates: true,
+        })
     }
 
     /// The same rotation, for tensors whose dimensions come in this order.
@@ -171,10 +120,16 @@ impl Rotation {
     /// The rotation that undoes this one, attention factor included.
     #[must_use]
     pub fn inverse(&self) -> Self {
-        let mut inverse = self.clone();
-        inverse.turn.cos_scale = 1.0 / self.turn.cos_scale;
-        inverse.turn.sin_scale = -1.0 / self.turn.sin_scale;
-        inverse
+        let turn = Turn {
+            cos_scale: 1.0 / self.turn.cos_scale,
+            sin_scale: -1.0 / self.turn.sin_scale,
+            ..self.turn
+        };
+        Self {
+            turn,
+            rows: self.rows.reciprocal(),
+            rotates: self.rotates,
+        }
     }
 
     /// The cosines and sines that this rotation applies, for a kernel of your own.
@@ -182,7 +137,7 @@ impl Rotation {
     /// They include the attention factor and the direction of the turn. Each is a new contiguous
     /// `[tokens, pairs]` in `dtype`, or `[batch, tokens, pairs]` where each row of a batch has its
     /// own positions, as `candle_nn::rotary_emb` takes them. A [`shift`](crate::RotaryEmbedding::shift)
-    /// by one number has one row, which serves every token.
+    /// that moves all tokens alike has one row, and so has a layer that is not rotated.
     ///
     /// Your kernel still has to join the model's [`Pairing`], on the channels that the model turns.
     ///
@@ -202,6 +157,10 @@ impl Rotation {
         let (turn, table) = self.table_for(dtype)?;
         let rows = turn.window.rows();
         let table = table.narrow(2, rows.start, rows.len())?.squeeze(1)?;
+        if table.elem_count() == 0 {
+            let empty = Tensor::zeros(&table.dims()[1..], dtype, table.device())?;
+            return Ok((empty.clone(), empty));
+        }
         // The product is a copy even for a scale of 1, so the caller holds no view of the cache.
         let scaled = |index, scale: f64| (table.get(index)? * scale)?.to_dtype(dtype);
         Ok((scaled(0, turn.cos_scale)?, scaled(1, turn.sin_scale)?))
@@ -212,7 +171,7 @@ impl Rotation {
     ///
     /// The operands have one dtype, batch size and token count, and are in this rotation's
     /// [`HeadLayout`] or are [flat](Operand::with_heads). Each gives back its new tensor, or else
-    /// the tensor of its [`Destination`](crate::Destination).
+    /// the tensor of its [`Destination`].
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -243,8 +202,25 @@ impl Rotation {
     /// ])?;
     /// # Ok::<(), candle_core::Error>(())
     /// ```
+    ///
+    /// Any other number of operands does not compile:
+    ///
+    /// ```compile_fail,E0080
+    /// # fn pass(rotation: &candle_rope::Rotation, x: candle_rope::Operand) {
+    /// rotation.run([x; 4]);
+    /// # }
+    /// # std::hint::black_box(pass as fn(_, _));
+    /// ```
+    ///
+    /// ```compile_fail,E0080
+    /// # fn pass(rotation: &candle_rope::Rotation) {
+    /// rotation.run([]);
+    /// # }
+    /// # std::hint::black_box(pass as fn(_));
+    /// ```
     #[inline(always)]
     pub fn run<const N: usize>(&self, operands: [Operand; N]) -> Result<[Tensor; N]> {
+        const { assert!(matches!(N, 1..=3), "`run` takes one, two or three operands") };
         let mut jobs = operands.map(|operand| operand.0);
         for (job, name) in jobs.iter_mut().zip(["operand 0", "operand 1", "operand 2"]) {
             job.name = name;
@@ -299,7 +275,7 @@ impl Rotation {
     /// Returns rotated q, and writes rotated k straight into `k_destination`, with no temporary.
     ///
     /// `k_destination` has k's shape, and is usually a narrowed view of a KV cache. The
-    /// rules of [`Destination`](crate::Destination) hold for it.
+    /// rules of [`Destination`] hold for it.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -323,62 +299,74 @@ impl Rotation {
         self.write([Job::rotated("x", x).to(destination)])
     }
 
+    /// Rotates keys where they lie, in any cache that [`run`](Self::run) can write: by slots, packed
+    /// as vLLM's are, or in fp8 with its scale. It takes one launch.
+    ///
+    /// Tokens with a negative slot are skipped, and all other elements keep their bits. A view is
+    /// rotated whole. [`Destination::at`] starts at its offset, and takes as many tokens as this
+    /// rotation has, or all the rest for a [`shift`](crate::RotaryEmbedding::shift) by one number.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor};
+    /// # use candle_rope::{Destination, RopeConfig, RotaryEmbedding, SlotMapping};
+    /// # let device = Device::Cpu;
+    /// # let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 64}"#)?, &device)?;
+    /// // [blocks, block_size, heads, head_dim]
+    /// let keys = Tensor::zeros((8, 16, 2, 64), DType::BF16, &device)?;
+    /// let slots = SlotMapping::new(&[32, 33, 96], &device)?;
+    /// rope.shift(-64)?.apply_in_cache(Destination::mapped(&keys, &slots))?;
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn apply_in_cache(&self, keys: Destination) -> Result<()> {
+        let job = keys.into_job();
+        if !self.rotates {
+            return Ok(());
+        }
+        let (turn, table) = self.table_for(job.src.dtype())?;
+        ops::write(&turn, table, [job])
+    }
+
     #[inline(always)]
-    fn run_jobs<const N: usize>(&self, jobs: [Job; N]) -> Result<[Tensor; N]> {
-        let (turn, table) = self.prepare(&jobs)?;
+    fn run_jobs<const N: usize>(&self, mut jobs: [Job; N]) -> Result<[Tensor; N]> {
+        let (turn, table) = self.prepare(&mut jobs)?;
         ops::rotate(&turn, table, jobs)
     }
 
-    fn write<const N: usize>(&self, jobs: [Job; N]) -> Result<()> {
-        let (turn, table) = self.prepare(&jobs)?;
+    fn write<const N: usize>(&self, mut jobs: [Job; N]) -> Result<()> {
+        let (turn, table) = self.prepare(&mut jobs)?;
         ops::write(&turn, table, jobs)
     }
 
-    /// Guards the embedding's cache from these jobs, and picks the table for their dtype.
+    /// Fits the jobs, of which there is at least one, to this rotation, and picks their table.
     #[inline]
-    fn prepare(&self, jobs: &[Job]) -> Result<(Turn, &Tensor)> {
-        if let Some(source) = &self.source
-            && let Some(cache) = &source.other_cache
+    fn prepare(&self, jobs: &mut [Job]) -> Result<(Turn, &Tensor)> {
+        jobs.iter_mut().for_each(|job| job.turns &= self.rotates);
+        if let Recipe::Positions {
+            angles,
+            ids: ids @ ops::Ids::Tensor(_),
+            ..
+        } = &self.rows.recipe
+            && angles.axis_count > 1
         {
-            source.check(cache, jobs, self.turn.layout)?;
+            let [batch, _] = ops::counts(&jobs[0], self.turn.layout)?;
+            ids.check_batch(angles, batch)?;
         }
-        self.table_for(jobs.first().map_or(DType::F32, |job| job.src.dtype()))
+        self.table_for(jobs[0].src.dtype())
     }
 
     #[inline]
     fn table_for(&self, dtype: DType) -> Result<(Turn, &Tensor)> {
         let mut turn = self.turn;
-        if dtype != DType::F64 {
-            return Ok((turn, &self.table));
+        if let Some(table) = &self.rows.ready
+            && dtype != DType::F64
+        {
+            return Ok((turn, table));
         }
         if let Window::Tokens { first, .. } = &mut turn.window {
             *first = 0;
         }
-        Ok((turn, self.table_f64()?))
+        Ok((turn, self.rows.on_demand(dtype)?))
     }
-
-    fn table_f64(&self) -> Result<&Tensor> {
-        if let Some(table) = self.table_f64.get() {
-            return Ok(table);
-        }
-        let table = match &self.source {
-            Some(Source { angles, ids, .. }) => {
-                ops::table(angles, ids, DType::F64, self.table.device())?
-            }
-            None => self.table.to_dtype(DType::F64)?,
-        };
-        ops::share_with_threads(table.device())?;
-        Ok(self.table_f64.get_or_init(|| table))
-    }
-}
-
-/// Refuses a table of the caller's own that is too large to copy.
-pub(crate) fn check_angle_count(cos: &Tensor) -> Result<()> {
-    let dims = cos.dims();
-    if dims.iter().copied().fold(1, usize::saturating_mul) > MAX_OWN_ANGLES {
-        bail!("rope: cos must have at most {MAX_OWN_ANGLES} entries, got {dims:?}")
-    }
-    Ok(())
 }
 
 /// Says in the op's terms which channels a pairing joins.

@@ -1,0 +1,148 @@
+//! Where a rotation's cosines and sines come from, and how they are made for each dtype.
+
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use crate::ops::{self, Angles, Ids};
+
+/// The most cosines in a table of the caller's own. A broadcast view could claim any number.
+const MAX_OWN_ANGLES: usize = 1 << 30;
+
+/// The tables of one rotation, each `[2, batch or 1, rows, pairs]`.
+#[derive(Clone, Debug)]
+pub(super) struct Rows {
+    /// In f32, and often the embedding's whole cache. Absent in an inverse that needs other rows.
+    pub ready: Option<Tensor>,
+    /// In f32 and in f64, from row 0, made when they are first asked for.
+    on_demand: [OnceLock<Tensor>; 2],
+    pub recipe: Recipe,
+}
+
+/// What the rows are made from.
+#[derive(Clone, Debug)]
+pub(crate) enum Recipe {
+    Positions {
+        angles: Arc<Angles>,
+        ids: Ids,
+        device: Device,
+    },
+    /// The caller's own table, or the one that undoes it once its sines are negated.
+    Given { table: Tensor, is_inverted: bool },
+}
+
+impl Rows {
+    pub fn new(ready: Option<Tensor>, recipe: Recipe) -> Self {
+        Self {
+            ready,
+            on_demand: Default::default(),
+            recipe,
+        }
+    }
+
+    /// Checks and copies the caller's cosines and sines.
+    pub fn given(cos: &Tensor, sin: &Tensor) -> Result<(Self, [usize; 2])> {
+        let (batch, tokens, pairs) = match *cos.dims() {
+            [tokens, pairs] => (1, tokens, pairs),
+            [batch, tokens, pairs] => (batch, tokens, pairs),
+            _ => bail!(
+                "rope: cos must be [tokens, pairs] or [batch, tokens, pairs], got {:?}",
+                cos.dims()
+            ),
+        };
+        check_angle_count(cos)?;
+        if !cos.dtype().is_float()
+            || (sin.dims(), sin.dtype()) != (cos.dims(), cos.dtype())
+            || !sin.device().same_device(cos.device())
+        {
+            bail!(
+                "rope: cos and sin must be floats of one shape, dtype and device, got {:?} {:?} on \
+                 {:?}, and {:?} {:?} on {:?}",
+                cos.dims(),
+                cos.dtype(),
+                cos.device(),
+                sin.dims(),
+                sin.dtype(),
+                sin.device()
+            )
+        }
+        let (shape, dtype) = ((2, batch, tokens, pairs), ops::table_dtype(cos.dtype()));
+        let table = match cos.elem_count() {
+            // An empty view may start beyond its storage, where Candle's copies panic.
+            0 => Tensor::zeros(shape, dtype, cos.device())?,
+            _ => Tensor::stack(&[cos, sin], 0)?.reshape(shape)?,
+        };
+        let table = table.to_dtype(dtype)?;
+        let ready = table.to_dtype(DType::F32)?;
+        if let Some(value) = first_not_finite(&ready)? {
+            bail!("rope: cos and sin must be finite, got {value}")
+        }
+        let is_inverted = false;
+        let recipe = Recipe::Given { table, is_inverted };
+        Ok((Self::new(Some(ready), recipe), [tokens, pairs]))
+    }
+
+    /// Rows whose magnitudes are the reciprocals of these.
+    pub fn reciprocal(&self) -> Self {
+        let mut recipe = self.recipe.clone();
+        match &mut recipe {
+            Recipe::Positions { angles, .. } if !angles.is_scaled() => return self.clone(),
+            Recipe::Positions { angles, .. } => *angles = angles.with_reciprocal_scales().into(),
+            Recipe::Given { is_inverted, .. } => *is_inverted ^= true,
+        }
+        Self::new(None, recipe)
+    }
+
+    /// The table for inputs of `dtype`, whose first row is that of the first token.
+    pub fn on_demand(&self, dtype: DType) -> Result<&Tensor> {
+        let dtype = ops::table_dtype(dtype);
+        let kept = &self.on_demand[usize::from(dtype == DType::F64)];
+        if let Some(table) = kept.get() {
+            return Ok(table);
+        }
+        let table = match &self.recipe {
+            Recipe::Positions {
+                angles,
+                ids,
+                device,
+            } => ops::table(angles, ids, dtype, device)?,
+            Recipe::Given { table, is_inverted } => match is_inverted {
+                true => inverted(&table.to_dtype(dtype)?)?,
+                false => table.to_dtype(dtype)?,
+            },
+        };
+        ops::share_with_threads(table.device())?;
+        Ok(kept.get_or_init(|| table))
+    }
+}
+
+/// Divides each cosine and sine by `cos² + sin²`.
+fn inverted(table: &Tensor) -> Result<Tensor> {
+    if table.elem_count() == 0 {
+        return Ok(table.clone());
+    }
+    let squares = table.sqr()?;
+    let inverted = table.broadcast_div(&(squares.narrow(0, 0, 1)? + squares.narrow(0, 1, 1)?)?)?;
+    if first_not_finite(&inverted)?.is_some() {
+        bail!("rope: `inverse` needs a positive cos² + sin² for every pair, got a cos and sin of 0")
+    }
+    Ok(inverted)
+}
+
+/// Looks only on the CPU, since a table on a GPU is never read back.
+fn first_not_finite(table: &Tensor) -> Result<Option<f32>> {
+    if !table.device().is_cpu() {
+        return Ok(None);
+    }
+    let values = table.detach().to_dtype(DType::F32)?.flatten_all()?;
+    Ok((values.to_vec1::<f32>()?.into_iter()).find(|value| !value.is_finite()))
+}
+
+/// Refuses a table of the caller's own that is too large to copy.
+pub(crate) fn check_angle_count(cos: &Tensor) -> Result<()> {
+    let dims = cos.dims();
+    if dims.iter().copied().fold(1, usize::saturating_mul) > MAX_OWN_ANGLES {
+        bail!("rope: cos must have at most {MAX_OWN_ANGLES} entries, got {dims:?}")
+    }
+    Ok(())
+}
