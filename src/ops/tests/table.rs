@@ -95,3 +95,41 @@ fn tables_large_enough_for_threads() -> Result<()> {
         start as f64 + row as f64
     })
 }
+
+#[test]
+fn each_segment_has_its_own_frequencies_and_scale() -> Result<()> {
+    // More pairs than one launch takes, and segments that end inside a row, with one and after two.
+    let (pairs, tokens) = (130, 3);
+    let segments = [
+        (2, 1.0, 1.0),
+        (4, 0.5, 1.25),
+        (7, 0.25, 1.0),
+        (2, 0.125, 0.75),
+    ];
+    let radians = |slowing: f64| Vec::from_iter(geometric(pairs).iter().map(|x| x * slowing));
+    let parts = segments.map(|(_, slowing, _)| Angles::new(&radians(slowing), &vec![0; pairs]));
+    let mixed = std::iter::zip(segments, &parts).map(|(x, angles)| (x.0, angles, x.2));
+    let angles = parts[0].mixed(mixed);
+    let rows = segments.iter().flat_map(|segment| vec![segment; segment.0]);
+    let wanted = rows.enumerate().flat_map(|(row, &(_, slowing, scale))| {
+        let position = (100 * (row / tokens) + row % tokens) as f64;
+        (radians(slowing).into_iter()).map(move |radians| (scale, (position * radians).sin_cos()))
+    });
+    let wanted = Vec::from_iter(wanted);
+    for (dtype, allowed) in [(DType::F32, 3e-7), (DType::F64, 1e-15)] {
+        for back_end in ALL.iter().filter(|back_end| back_end.supports(dtype)) {
+            let offsets = Tensor::new(&[0i64, 100, 200, 300, 400], back_end.device())?;
+            let table = back_end.table(&angles, &Ids::Offsets { offsets, tokens }, dtype)?;
+            let table = table.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
+            let table = table.flatten_from(1)?.to_vec2::<f64>()?;
+            for (index, (scale, (sin, cos))) in wanted.iter().enumerate() {
+                let error = (table[0][index] - scale * cos).hypot(table[1][index] - scale * sin);
+                assert!(
+                    error <= allowed,
+                    "{back_end:?} is off by {error:e} at {index}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
