@@ -68,6 +68,7 @@ fn number(numbering: &Numbering, input: &Tensors) -> Result<Tensor> {
         .with_attention_mask(&input["attention_mask"])
         .with_images(Grid::from_thw(&input["image_grid_thw"])?)
         .with_videos(Grid::from_thw(&input["video_grid_thw"])?)
+        .with_seconds_per_frame([1.])
         .positions()?;
     Ok(positions.ids().clone())
 }

@@ -128,7 +128,7 @@ impl Numbering {
 
     /// The ids of Gemma 4's tower, from its processor's (x, y) ids as they are, with -1 for padding:
     /// `image_position_ids` of shape `[images, patches, 2]`, or `video_position_ids` of shape
-    /// `[videos, frames, patches, 2]`. Each image or frame gets a row of the batch.
+    /// `[frames, patches, 2]` or `[videos, frames, patches, 2]`. Each image or frame gets a row of the batch.
     pub fn patches_at(&self, position_ids: &Tensor) -> Result<PatchPositions> {
         tower::from_processor(self.tower("patches_at")?, self.model, position_ids)
     }

@@ -70,8 +70,8 @@ fn compare(found: &Tensors, expected: &Tensors, atol: f64) -> Result<()> {
     Ok(())
 }
 
-fn lines(file: &str) -> Result<Vec<Value>> {
-    let text = fs::read_to_string(common::fixtures().join("numbering").join(file))?;
+pub fn lines(file: &str) -> Result<Vec<Value>> {
+    let text = fs::read_to_string(common::fixtures().join(file))?;
     let lines: Vec<_> = text.lines().map(str::parse).collect::<Result<_, _>>()?;
     ensure!(!lines.is_empty());
     Ok(lines)
@@ -90,22 +90,22 @@ fn check_fixtures(file: &str) -> Result<()> {
 
 #[test]
 fn decoders_have_the_ids_of_transformers() -> Result<()> {
-    check_fixtures("decoders.jsonl")
+    check_fixtures("numbering/decoders.jsonl")
 }
 
 #[test]
 fn towers_rotate_as_in_transformers() -> Result<()> {
-    check_fixtures("towers.jsonl")
+    check_fixtures("numbering/towers.jsonl")
 }
 
 #[test]
 fn diffusion_transformers_have_the_ids_of_diffusers() -> Result<()> {
-    check_fixtures("diffusion.jsonl")
+    check_fixtures("numbering/diffusion.jsonl")
 }
 
 #[test]
 fn every_default_is_that_of_transformers() -> Result<()> {
-    for line in lines("defaults.jsonl")? {
+    for line in lines("numbering/defaults.jsonl")? {
         let tower = match line["tower"] == "text" {
             true => Tower::Text,
             false => Tower::Vision,

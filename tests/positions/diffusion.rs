@@ -1,8 +1,9 @@
-//! Diffusion transformers, against what attention sees in diffusers' own forward pass.
+//! Diffusion transformers: the calls for their ids, and the files that are refused.
 
 use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
 use candle_rope::positions::{Grid, Numbering};
-use candle_rope::{ErrorKind, RopeConfig};
+use candle_rope::{ErrorKind, Pairing, RopeConfig, Rotation};
 use serde_json::json;
 
 use crate::from_file::numbering;
@@ -44,9 +45,7 @@ fn a_chunk_has_the_ids_that_its_frames_have_in_the_whole_video() -> Result<()> {
         let patches = |numbering: &Numbering, frames| -> Result<_> {
             let latents = numbering.latents(&[Grid::video(frames, 2, 3)], 4)?;
             let last_two_frames = latents.ids().narrow(2, latents.patches().end - 12, 12)?;
-            Ok(last_two_frames
-                .to_dtype(candle_core::DType::F64)?
-                .to_vec3::<f64>()?)
+            Ok(last_two_frames.to_dtype(DType::F64)?.to_vec3::<f64>()?)
         };
         assert_eq!(
             patches(&numbering.with_first_frame(5)?, 2)?,
@@ -112,6 +111,10 @@ fn a_scaling_that_only_a_fork_applies_is_refused() {
             assert!(error.to_string().contains(key), "{error}");
         }
         with("method", json!("base")).unwrap();
+        refused(
+            with("rope_interpolation_scale", json!(2)),
+            &["rope_interpolation_scale"],
+        );
     }
 }
 
@@ -134,6 +137,113 @@ fn an_axis_of_width_0_keeps_its_ids_and_each_axis_needs_an_alpha() -> Result<()>
     ] {
         let config = json!({"_class_name": "CosmosTransformer3DModel", "rope_scale": scale});
         refused(RopeConfig::from_value(&config), &["rope_scale"]);
+    }
+    Ok(())
+}
+
+/// These are their makers' own classes, which diffusers lacks.
+#[test]
+fn a_model_under_another_class_name_rotates_as_its_original() -> Result<()> {
+    for (class, original) in [
+        (
+            "HunyuanVideoTransformer3DModelPacked",
+            "HunyuanVideoFramepackTransformer3DModel",
+        ),
+        (
+            "LongCatVideoAvatarTransformer3DModel",
+            "WanTransformer3DModel",
+        ),
+    ] {
+        let own = json!({"_class_name": class, "hidden_size": 256, "num_heads": 2, "attention_head_dim": 128});
+        let own = RopeConfig::from_value(&own)?;
+        let original = RopeConfig::from_value(&json!({"_class_name": original}))?;
+        assert_eq!(own.frequencies(1)?, original.frequencies(1)?);
+        assert_eq!(own.pairing()?, original.pairing()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_pairs_of_hunyuan_image_3_alternate_between_row_and_column() -> Result<()> {
+    let read = |rope_type, alpha| {
+        RopeConfig::from_value(
+            &json!({"model_type": "hunyuan_image_3_moe", "attention_head_dim": 8,
+            "rope_theta": 16, "rope_type": rope_type,
+            "rope_scaling": {"type": "custom", "alpha": alpha, "factor": 1, "beta_fast": 32}}),
+        )
+    };
+    let config = read("2d", 1)?;
+    assert_eq!(config.pairing()?, Pairing::HalfSplit);
+    assert_eq!(config.frequencies(1)?.axes(), [0, 1, 0, 1]);
+    assert_eq!(config.frequencies(1)?.inv_freq(), [1., 0.5, 0.25, 0.125]);
+    refused(read("3d", 1), &["rope_type", "3d"]);
+    refused(read("2d", 50), &["rope_scaling.alpha", "50"]);
+    Ok(())
+}
+
+#[test]
+fn cosmos_3_reads_the_keys_of_its_language_model_unless_they_conflict() -> Result<()> {
+    let mut config = json!({"_class_name": "Cosmos3OmniTransformer", "model_type": "qwen3_vl_text",
+        "head_dim": 8, "num_hidden_layers": 2, "position_embedding_type": "unified_3d_mrope",
+        "rope_scaling": {"rope_type": "default", "mrope_interleaved": true, "mrope_section": [3, 0, 1]}});
+    let read = RopeConfig::from_value(&config)?;
+    assert_eq!(read.frequencies(1)?.axes(), [0, 0, 2, 0]);
+    assert_eq!(read.notes(), []);
+    config["rope_axes_dim"] = json!([2, 1, 1]);
+    refused(
+        RopeConfig::from_value(&config),
+        &["rope_axes_dim", "mrope_section"],
+    );
+    Ok(())
+}
+
+#[test]
+fn the_sliding_and_full_layers_of_ace_step_rotate_alike() -> Result<()> {
+    let config = RopeConfig::from_value(&json!({"_class_name": "AceStepTransformer1DModel",
+        "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}))?;
+    let plain = RopeConfig::from_value(&json!({"_class_name": "AceStepTransformer1DModel"}))?;
+    assert_eq!(config.frequencies(1)?, plain.frequencies(1)?);
+    Ok(())
+}
+
+/// LTX's heads have angles of their own. The expected values rotate one head at a time.
+#[test]
+fn the_advice_for_heads_that_differ_gives_each_head_its_angles() -> Result<()> {
+    let advice = |class| RopeConfig::from_value(&json!({"_class_name": class}));
+    refused(
+        advice("LTXVideoTransformer3DModel"),
+        &["from_cos_sin", "one wide head"],
+    );
+    refused(
+        advice("LTX2VideoTransformer3DModel"),
+        &["each head a row of the batch"],
+    );
+
+    let (tokens, heads, pairs) = (3, 32, 64);
+    let ramp = |len: usize| Tensor::arange(0f32, len as f32, &Device::Cpu);
+    let angles = ramp(tokens * heads * pairs)?.reshape((tokens, heads, pairs))?;
+    let q = ramp(2 * angles.elem_count())?
+        .sin()?
+        .reshape((tokens, heads, 2 * pairs))?;
+    let rotate = |q: &Tensor, angles: &Tensor, pairing| {
+        Rotation::from_cos_sin(&angles.cos()?, &angles.sin()?, pairing)?.apply_one(q)
+    };
+    let wide_q = q.reshape((1, 1, tokens, ()))?;
+    let wide =
+        rotate(&wide_q, &angles.flatten_from(1)?, Pairing::Interleaved)?.reshape(q.shape())?;
+    let rows = q.transpose(0, 1)?.unsqueeze(1)?;
+    let rows = rotate(&rows, &angles.transpose(0, 1)?, Pairing::HalfSplit)?;
+    let rows = rows.squeeze(1)?.transpose(0, 1)?;
+    for (found, pairing) in [(wide, Pairing::Interleaved), (rows, Pairing::HalfSplit)] {
+        for head in 0..heads {
+            let of_head = |x: &Tensor| x.get_on_dim(1, head);
+            let alone = of_head(&q)?.reshape((1, 1, tokens, ()))?;
+            let expected = rotate(&alone, &of_head(&angles)?, pairing)?.reshape((tokens, ()))?;
+            assert_eq!(
+                of_head(&found)?.to_vec2::<f32>()?,
+                expected.to_vec2::<f32>()?
+            );
+        }
     }
     Ok(())
 }

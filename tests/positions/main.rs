@@ -4,6 +4,7 @@
 mod common;
 
 mod cases;
+mod diffusers;
 mod diffusion;
 mod edges;
 mod errors;

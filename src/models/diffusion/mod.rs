@@ -1,8 +1,10 @@
 //! Diffusion transformers, by `_class_name`, as diffusers 0.44.0 has them.
 
+#[cfg(test)]
+mod manual;
 mod refused;
 
-pub use refused::REFUSED;
+pub use refused::{REFUSED, WITHOUT_ROPE};
 
 use super::numbering::diffusion::*;
 use super::numbering::keys::{SKIP, SPAN};
@@ -10,7 +12,7 @@ use super::row::Head::{AlwaysSplit, Fixed, OfBlocks};
 use super::row::Then::{Accept, Change, Refuse, Scale};
 use super::row::{Aliases, Blocks, Family, Switch, Then, own_code};
 use super::shared::FIXED_BASE;
-use super::when::When::{self, Always, Any, Has, Is, IsNot, Lacks, On};
+use super::when::When::{self, Always, Any, Differ, Has, Is, IsNot, Lacks, On};
 use crate::AxialLayout::{ColumnsFirst, RowsFirst, TimeRowsColumns};
 use crate::MropeLayout::Cyclic;
 
@@ -156,7 +158,11 @@ pub static DIFFUSION: &[Family] = &[
     wan("CosmosTransformer3DModel CosmosControlNetModel").half_split().keys(&[HEAD, ("axes_alpha", "rope_scale")])
         .cases(&[SCALED, (Always, Scale(COSMOS_DEFAULT))]).ids(&COSMOS),
     sequence("Cosmos3OmniTransformer").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).theta(5e6)
-        .keys(&[("mrope_section", "rope_axes_dim")]).only_types(&["default"]).overlooked(&["rope_parameters"])
+        .keys(&[("mrope_section", "rope_axes_dim")]).only_types(&["default"])
+        .cases(&[(Has("unified_3d_mrope_reset_spatial_ids"), Accept), (Has("unified_3d_mrope_temporal_modality_margin"), Accept),
+            (IsNot("position_embedding_type", "unified_3d_mrope"), Refuse("the only known kind is unified_3d_mrope")),
+            (Has("position_embedding_type"), Accept),
+            (Differ("rope_axes_dim", "rope_scaling.mrope_section"), Refuse("rope_scaling.mrope_section states other sections"))])
         .no_ids("its pipeline packs text, video, audio and actions, each with a frame rate of its own"),
     cogvideo("CogVideoXTransformer3DModel").switch(COGVIDEO_SWITCH).ids(&COGVIDEOX),
     cogvideo("ConsisIDTransformer3DModel").switch(COGVIDEO_SWITCH).ids(&CONSISID),
@@ -164,7 +170,9 @@ pub static DIFFUSION: &[Family] = &[
         .cases(&[SCALED, (IsNot("time_position_encoding_type", "3d_rope"), Refuse("the only known kind is 3d_rope"))]),
     diffusion("Kandinsky5Transformer3DModel KandinskyS2VTransformer3DModel").head(OfBlocks)
         .blocks(Blocks::Listed(&[16, 24, 24])).keys(&[("axes_dims", "axes_dims")]).overlooked(FIXED_BASE)
-        .cases(&[SCALED, (Has("index_rope_ref_image"), Accept), (Has("text_rope_max_pos"), Accept)]).no_ids(DIVIDED),
+        .cases(&[SCALED, (Has("index_rope_ref_image"), Accept), (Has("text_rope_max_pos"), Accept),
+            (Has("model_dim"), Accept)])
+        .no_ids(DIVIDED),
     diffusion("MiniMaxH3Transformer3DModel MiniMaxH3ImageTransformer2DModel").axial(TimeRowsColumns).half_split()
         .channels(Some(96)).channels_first().computed("rotary_dim", "rope_freq_dim", |pairs| 6.0 * pairs)
         .no_ids("its pipeline packs text, references, audio and video at fractional times, which depend on the task"),

@@ -95,12 +95,13 @@ pub fn from_processor(recipe: PatchRecipe, model: &str, xy: &Tensor) -> Result<P
     if recipe.batching != Batching::Padded {
         bail!("{model} takes grids, since its processor makes no ids, got image_position_ids")
     }
-    let (name, rows, patches) = match *xy.dims() {
-        [images, patches, 2] => ("image_position_ids", [images, 1], patches),
-        [videos, frames, patches, 2] => ("video_position_ids", [videos, frames], patches),
+    let name = "image_position_ids or video_position_ids";
+    let (rows, patches) = match *xy.dims() {
+        [images, patches, 2] => ([images, 1], patches),
+        [videos, frames, patches, 2] => ([videos, frames], patches),
         ref got => bail!(
-            "image_position_ids must have shape [images, patches, 2], and video_position_ids \
-             [videos, frames, patches, 2], got {got:?}"
+            "{name} must have shape [images or frames, patches, 2] or [videos, frames, patches, 2], \
+             got {got:?}"
         ),
     };
     let sizes = token_count(&rows).and_then(|batch| Some((batch, token_count(&[batch, patches])?)));
