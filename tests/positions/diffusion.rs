@@ -226,7 +226,7 @@ fn the_advice_for_heads_that_differ_gives_each_head_its_angles() -> Result<()> {
         .sin()?
         .reshape((tokens, heads, 2 * pairs))?;
     let rotate = |q: &Tensor, angles: &Tensor, pairing| {
-        Rotation::from_cos_sin(&angles.cos()?, &angles.sin()?, pairing)?.apply_one(q)
+        Rotation::from_cos_sin(&angles.cos()?, &angles.sin()?, q.dim(3)?, pairing)?.apply_one(q)
     };
     let wide_q = q.reshape((1, 1, tokens, ()))?;
     let wide =
