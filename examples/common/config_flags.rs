@@ -10,13 +10,23 @@ use candle_rope::{ConfigReader, Pairing, RopeConfig, Tower};
 use super::gguf_files::{self, is_gguf, read_rope};
 use super::program::Hint;
 
-pub const HINTS: [Hint; 10] = [
+pub const HINTS: [Hint; 14] = [
     ("ConfigReader::convention", "--convention"),
     ("ConfigReader::head_dim", "--head-dim"),
+    ("ConfigReader::ignore_key", "--ignore-key"),
+    ("ConfigReader::learned_alpha", "--learned-alpha"),
     ("ConfigReader::pairing", "--pairing"),
     ("ConfigReader::parameters", "--rope"),
+    (
+        "ConfigReader::softmax_scale_factor",
+        "--softmax-scale-factor",
+    ),
     ("ConfigReader::tower", "--tower"),
     ("RopeConfig::with_pairing", "--pairing"),
+    (
+        "RopeParameters::with_attention_factor",
+        "attention_factor in --rope",
+    ),
     ("RopeParameters::with_theta", "rope_theta in --rope"),
     (
         "RopeParameters::with_partial_rotary_factor",
@@ -47,9 +57,17 @@ pub struct ConfigFlags {
     #[arg(long, value_name = "N")]
     head_dim: Option<usize>,
 
-    /// Fail if a stated value has no effect
-    #[arg(long)]
-    strict: bool,
+    /// Let this key of the file go unread, by its name or dotted path; repeat it for several
+    #[arg(long = "ignore-key", value_name = "KEY")]
+    pub ignored_keys: Vec<String>,
+
+    /// The factor on the softmax scale, for a model on which engines disagree
+    #[arg(long, value_name = "X")]
+    softmax_scale_factor: Option<f64>,
+
+    /// The weight alpha of a model that learns its frequencies, as a JSON list
+    #[arg(long, value_name = "JSON")]
+    learned_alpha: Option<String>,
 
     /// Keys to lay over the file's rope_parameters, such as '{"rope_type": "yarn", "factor": 4}'
     #[arg(long, value_name = "JSON")]
@@ -86,8 +104,16 @@ impl ConfigFlags {
         if let Some(head_dim) = self.head_dim {
             reader = reader.head_dim(head_dim);
         }
-        if self.strict {
-            reader = reader.strict();
+        reader = self
+            .ignored_keys
+            .iter()
+            .fold(reader, ConfigReader::ignore_key);
+        if let Some(factor) = self.softmax_scale_factor {
+            reader = reader.softmax_scale_factor(factor);
+        }
+        if let Some(json) = &self.learned_alpha {
+            let alpha: Vec<f64> = serde_json::from_str(json).context("--learned-alpha")?;
+            reader = reader.learned_alpha(&alpha);
         }
         if let Some(json) = &self.rope {
             reader = reader.parameters(json.parse().context("--rope")?);

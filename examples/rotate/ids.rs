@@ -68,13 +68,9 @@ fn of_prompt(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
 }
 
 fn of_patches(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
-    let own_ids = match one_of(input, &OWN_IDS)? {
-        // The model runs each frame of `[videos, frames, patches, 2]` as an image.
-        Some(("video_position_ids", ids)) if ids.rank() == 4 => Some(ids.flatten_to(1)?),
-        other => other.map(|(_, ids)| ids),
-    };
+    let own_ids = one_of(input, &OWN_IDS)?;
     let positions = match (own_ids, grids(input, &GRIDS)?, input.get("image_sizes")?) {
-        (Some(ids), ..) => numbering.patches_at(&ids)?,
+        (Some((_, ids)), ..) => numbering.patches_at(&ids)?,
         (_, Some(grids), _) => numbering.patches(grids)?,
         (.., Some(sizes)) => numbering.patches(numbering.grids(&sizes)?)?,
         _ => bail!(
@@ -95,17 +91,15 @@ fn of_patches(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
 fn of_latents(numbering: &Numbering, input: &TensorFile) -> Result<Built> {
     let grids = grids(input, &GRIDS)?;
     let grids = grids.context("a diffusion transformer needs image_grid_thw or video_grid_thw")?;
-    let stated = input
-        .get("text_tokens")?
-        .as_ref()
-        .map(numbers)
-        .transpose()?;
-    let positions = match stated.as_deref() {
-        Some(&[count]) if count >= 0. && count.fract() == 0. => {
-            numbering.latents(&grids, count as usize)?
-        }
-        Some(&[got]) => bail!("text_tokens must be a whole number of at least 0, got {got}"),
-        Some(got) => bail!("text_tokens must hold one number, got {}", got.len()),
+    let mut numbering = numbering.clone();
+    if let Some(frame) = count(input, "first_frame")? {
+        numbering = numbering.with_first_frame(frame)?;
+    }
+    if let Some(fps) = number(input, "fps")? {
+        numbering = numbering.with_fps(fps as f32)?;
+    }
+    let positions = match count(input, "text_tokens")? {
+        Some(count) => numbering.latents(&grids, count)?,
         None => {
             let positions = numbering.latents(&grids, 1)?;
             let has_text = !positions.text().is_empty();
@@ -131,6 +125,29 @@ fn one_of(input: &TensorFile, names: &[&'static str]) -> Result<Option<(&'static
         (Some(a), Some(b)) => bail!("it must have only one of {a} and {b}, got both"),
         (Some(&name), None) => Ok(input.get(name)?.map(|tensor| (name, tensor))),
         (None, _) => Ok(None),
+    }
+}
+
+fn number(input: &TensorFile, name: &str) -> Result<Option<f64>> {
+    match input
+        .get(name)?
+        .as_ref()
+        .map(numbers)
+        .transpose()?
+        .as_deref()
+    {
+        None => Ok(None),
+        Some(&[number]) => Ok(Some(number)),
+        Some(got) => bail!("{name} must hold one number, got {}", got.len()),
+    }
+}
+
+fn count(input: &TensorFile, name: &str) -> Result<Option<usize>> {
+    match number(input, name)? {
+        Some(got) if !(got >= 0. && got.fract() == 0.) => {
+            bail!("{name} must be a whole number of at least 0, got {got}")
+        }
+        number => Ok(number.map(|number| number as usize)),
     }
 }
 

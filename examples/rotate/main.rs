@@ -70,7 +70,13 @@ struct Args {
 
 fn main() -> ExitCode {
     let of_layers = ("for_layer_type", "--layer-type or --layer");
-    let hints = [&HINTS[..], &[of_layers, numbering_flag::HINT]].concat();
+    let of_video = ("with_fps", "a tensor named fps");
+    let of_chunk = ("with_first_frame", "a tensor named first_frame");
+    let hints = [
+        &HINTS[..],
+        &[of_layers, of_video, of_chunk, numbering_flag::HINT],
+    ]
+    .concat();
     program::exit(run(&Args::parse()), &hints)
 }
 

@@ -44,18 +44,9 @@ impl Layer {
         let Some(scale) = &self.scale else {
             return Ok(None);
         };
-        let ids = match ids.rank() {
-            1 => ids.unsqueeze(0)?,
-            3 => ids.get(0)?,
-            _ => ids.clone(),
-        };
-        let positions = ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-        let values = positions
-            .iter()
-            .map(|&p| scale.at(self.index, p.max(0) as usize) as f32);
-        Ok(Some(Tensor::from_vec(
-            values.collect(),
-            ids.dims2()?,
+        Ok(Some(scale.values(
+            self.index,
+            &supported(ids)?,
             &Device::Cpu,
         )?))
     }

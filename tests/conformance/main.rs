@@ -8,6 +8,7 @@ mod cases;
 mod common;
 mod families;
 mod own_code;
+mod rotate;
 mod rotations;
 
 use anyhow::{Result, ensure};

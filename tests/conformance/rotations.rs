@@ -1,7 +1,7 @@
 //! Every rotation case, through the library and through the `rotate` example.
 
 use anyhow::{Result, bail, ensure};
-use candle_core::{DType, Device, Tensor, safetensors};
+use candle_core::{DType, Device, safetensors};
 use candle_rope::{ConfigReader, NoteKind, Positions, RopeConfig, RotaryEmbedding, Tower};
 
 use crate::cases::{self, Case, Tensors};
@@ -64,10 +64,7 @@ fn through_library(case: &Case) -> Result<Tensors> {
     let config = config(case)?;
     if let Some(layer) = case.facts.layer {
         let (_, scale) = config.take_query_scale()?;
-        let ids = &case.input["position_ids"];
-        let positions = ids.flatten_all()?.to_vec1::<i64>()?.into_iter();
-        let values = positions.map(|position| scale.at(layer, position as usize) as f32);
-        let values = Tensor::from_vec(values.collect(), ids.shape(), &Device::Cpu)?;
+        let values = scale.values(layer, &case.input["position_ids"], &Device::Cpu)?;
         return Ok([("query_scale".into(), values)].into());
     }
     // Filling a long cache is most of a debug build's time, and without scaling the length changes
