@@ -24,7 +24,9 @@ pub fn attend(q: &Tensor, k: &Tensor, v: &Tensor, mask: Mask) -> Result<Tensor> 
     };
     let block = (max_scores / (heads * keys)).max(32);
 
-    let q = (q / (dim as f64).sqrt())?;
+    // Qwen2's scores run into the thousands, where bf16 and f16 cannot tell close keys apart.
+    let q = (q.to_dtype(DType::F32)? / (dim as f64).sqrt())?;
+    let k = k.to_dtype(DType::F32)?;
     let mut outputs = Vec::new();
     for start in (0..queries).step_by(block) {
         let end = queries.min(start + block);
@@ -50,7 +52,7 @@ fn attend_block(q: &Tensor, k: &Tensor, v: &Tensor, mask: Mask) -> Result<Tensor
     let (_, kv_heads, keys, _) = k.dims4()?;
     // The heads that share a key head become rows of one matrix, so k and v are never repeated.
     let grouped = q.reshape((1, kv_heads, heads / kv_heads * queries, dim))?;
-    let scores = grouped.matmul(&k.t()?)?.to_dtype(DType::F32)?;
+    let scores = grouped.matmul(&k.t()?)?;
     if mask == Mask::Causal && queries > 1 {
         hide_later_keys(&scores.reshape((heads, queries, keys))?)?;
     }

@@ -3,10 +3,20 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device};
-use candle_rope::{ConfigReader, RopeConfig, RotaryEmbedding, Tower};
+use candle_core::{DType, Device, Tensor};
+use candle_rope::{ConfigReader, RopeConfig, Tower};
 
-use super::program::{DeviceFlag, tell};
+use super::program::{DeviceFlag, Hint, tell};
+
+pub const HINTS: [Hint; 4] = [
+    ("ConfigReader::ignore_key", "--ignore-key"),
+    ("ConfigReader::parameters", "--rope"),
+    (
+        "with_original_max_position_embeddings",
+        "original_max_position_embeddings in --rope",
+    ),
+    super::gguf_files::HINT,
+];
 
 #[derive(clap::Args)]
 pub struct CommonArgs {
@@ -15,7 +25,11 @@ pub struct CommonArgs {
     #[arg(long, value_name = "JSON")]
     rope: Option<String>,
 
-    /// Precision of weights and activations [default: bf16 on a GPU, f32 on the CPU]
+    /// Let this key of the config go unread, by its name or dotted path; repeat it for several
+    #[arg(long = "ignore-key", value_name = "KEY")]
+    ignored_keys: Vec<String>,
+
+    /// Precision of weights and activations [default: bf16 on a GPU that has it, or else f32]
     #[arg(long)]
     dtype: Option<Precision>,
 
@@ -40,22 +54,29 @@ enum Precision {
 
 impl CommonArgs {
     pub fn dtype(&self, device: &Device) -> Result<DType> {
-        let dtype = match self.dtype {
-            None => device.bf16_default_to_f32(),
-            Some(Precision::F32) => DType::F32,
+        Ok(match self.dtype {
+            None if computes_in_bf16(device) => DType::BF16,
+            // Models that were trained in bf16 can overflow f16.
+            None | Some(Precision::F32) => DType::F32,
             Some(Precision::F16) => DType::F16,
-            Some(Precision::Bf16) => DType::BF16,
-        };
-        ensure!(
-            dtype != DType::BF16 || device.supports_bf16(),
-            "--dtype must be f32 or f16 on the CPU, where Candle has no bf16 matmul, got bf16"
-        );
-        Ok(dtype)
+            Some(Precision::Bf16) => {
+                ensure!(
+                    computes_in_bf16(device),
+                    "--dtype must be f32 or f16 where Candle cannot run a model in bf16, as on the \
+                     CPU and below sm_80, got bf16"
+                );
+                DType::BF16
+            }
+        })
     }
 
     /// A reader of one tower, which lays `--rope` over that of the text.
     pub fn reader(&self, tower: Tower) -> Result<ConfigReader> {
         let reader = ConfigReader::new().tower(tower);
+        let reader = self
+            .ignored_keys
+            .iter()
+            .fold(reader, ConfigReader::ignore_key);
         Ok(match (tower, &self.rope) {
             (Tower::Text, Some(json)) => reader.parameters(json.parse().context("--rope")?),
             _ => reader,
@@ -63,10 +84,16 @@ impl CommonArgs {
     }
 }
 
-/// Builds the embedding, and shows the config's notes, as every program should.
-pub fn embedding(config: &RopeConfig, device: &Device) -> Result<RotaryEmbedding> {
+/// `supports_bf16` is true of every GPU, but Candle leaves out those kernels when it is built for
+/// one below sm_80, so this runs one.
+fn computes_in_bf16(device: &Device) -> bool {
+    let square = || Tensor::zeros(1, DType::BF16, device)?.sqr();
+    device.supports_bf16() && square().is_ok()
+}
+
+/// Shows what the config's reader has to say, such as which stated values had no effect.
+pub fn show_notes(config: &RopeConfig) {
     for note in config.notes() {
         tell(format!("note: {note}"));
     }
-    Ok(RotaryEmbedding::new(config, device)?)
 }

@@ -1,14 +1,33 @@
-//! One decoder for Llama, Mistral, Qwen2, Qwen3 and Qwen2-VL, with plain or quantized weights.
+//! One decoder for Llama and its kin, and for Qwen2-VL, with plain or quantized weights.
 
 use candle_core::quantized::QMatMul;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::RmsNorm;
-use candle_rope::{Destination, HeadNorm, Operand, Rotation};
+use candle_rope::{
+    Destination, HeadNorm, LayerEmbeddings, LayerRotations, Operand, Positions, QueryScale,
+    RopeConfig,
+};
 
 use super::attention::{Mask, attend};
 use super::decoder_config::DecoderConfig;
 use super::kv_cache::KvCache;
 use super::weights::{Linear, Weights};
+
+/// All that the decoder knows of positions.
+pub struct Rope {
+    /// Unlike one `RotaryEmbedding`, these also serve SmolLM3, which leaves some layers unrotated.
+    pub layers: LayerEmbeddings,
+    /// Ministral 3 scales q by its position. In the other models this is 1, and costs nothing.
+    pub scale: QueryScale,
+}
+
+impl Rope {
+    pub fn new(config: &RopeConfig, device: &Device) -> Result<Self> {
+        let (config, scale) = config.clone().take_query_scale()?;
+        let layers = LayerEmbeddings::new(&config, device)?;
+        Ok(Self { layers, scale })
+    }
+}
 
 /// The step between the projections and attention. It is a trait only so that `llama --bench` can
 /// time candle-nn's version beside ours.
@@ -17,15 +36,17 @@ pub trait BeforeAttention {
     /// any. Returns rotated q as `[1, heads, tokens, head_dim]`, and stores rotated k and v.
     fn prepare(
         &self,
+        layer: usize,
         qkv: [Tensor; 3],
         norms: Option<&[HeadNorm; 2]>,
         cache: &mut KvCache,
     ) -> Result<Tensor>;
 }
 
-impl BeforeAttention for Rotation {
+impl BeforeAttention for LayerRotations {
     fn prepare(
         &self,
+        layer: usize,
         [q, k, v]: [Tensor; 3],
         norms: Option<&[HeadNorm; 2]>,
         cache: &mut KvCache,
@@ -36,7 +57,8 @@ impl BeforeAttention for Rotation {
         let start = cache.grow(tokens)?;
 
         // One call reads the projections as they are. It normalises and rotates q in place, does
-        // the same to k on its way into the cache, and stores v.
+        // the same to k on its way into the cache, and stores v. In a layer that is not rotated, it
+        // does all the rest.
         let (keys, values) = (
             Destination::at(&cache.keys, start),
             Destination::at(&cache.values, start),
@@ -49,7 +71,7 @@ impl BeforeAttention for Rotation {
         if let Some([q_norm, k_norm]) = norms {
             (q, k) = (q.with_norm(q_norm), k.with_norm(k_norm));
         }
-        let [q, _, _] = self.run([q, k, v])?;
+        let [q, _, _] = self.get(layer)?.run([q, k, v])?;
 
         // With no destination, q would come back in this shape, but a view costs less than a tensor.
         match tokens {
@@ -60,6 +82,7 @@ impl BeforeAttention for Rotation {
 }
 
 struct Layer {
+    index: usize,
     attention_norm: RmsNorm,
     q_proj: Linear,
     k_proj: Linear,
@@ -73,7 +96,13 @@ struct Layer {
 }
 
 impl Layer {
-    fn load(config: &DecoderConfig, weights: &dyn Weights, prefix: &str) -> Result<Self> {
+    fn load(
+        config: &DecoderConfig,
+        weights: &dyn Weights,
+        root: &str,
+        index: usize,
+    ) -> Result<Self> {
+        let prefix = format!("{root}.layers.{index}");
         let (hidden, inner, eps) = (
             config.hidden_size,
             config.intermediate_size,
@@ -87,6 +116,7 @@ impl Layer {
         let scale = |name, len| weights.vector(&format!("{prefix}.{name}.weight"), len);
         let head_norm = |name| HeadNorm::rms(&scale(name, head_dim)?, eps);
         Ok(Self {
+            index,
             attention_norm: RmsNorm::new(scale("input_layernorm", hidden)?, eps),
             q_proj: linear("self_attn.q_proj", hidden, q_width)?,
             k_proj: linear("self_attn.k_proj", hidden, kv_width)?,
@@ -109,7 +139,8 @@ impl Layer {
     fn forward(
         &self,
         x: &Tensor,
-        rotation: &impl BeforeAttention,
+        step: &impl BeforeAttention,
+        (scale, positions): (&QueryScale, &Positions),
         cache: &mut KvCache,
     ) -> Result<Tensor> {
         let h = x.apply(&self.attention_norm)?;
@@ -118,7 +149,8 @@ impl Layer {
             h.apply(&self.k_proj)?,
             h.apply(&self.v_proj)?,
         ];
-        let q = rotation.prepare(qkv, self.head_norms.as_ref(), cache)?;
+        let q = step.prepare(self.index, qkv, self.head_norms.as_ref(), cache)?;
+        let q = scale.apply(&q, self.index, positions.clone())?;
         let (k, v) = cache.filled()?;
         let x = (x + attend(&q, &k, &v, Mask::Causal)?.apply(&self.o_proj)?)?;
 
@@ -154,7 +186,7 @@ impl Decoder {
         } else {
             Linear::load(weights, "lm_head", hidden, vocab)?
         };
-        let layer = |index| Layer::load(&config, weights, &format!("{root}.layers.{index}"));
+        let layer = |index| Layer::load(&config, weights, root, index);
         let scale = weights.vector(&format!("{root}.norm.weight"), hidden)?;
         Ok(Self {
             config,
@@ -198,16 +230,30 @@ impl Decoder {
         self.embed_tokens.embedding(&ids)?.to_dtype(self.dtype)
     }
 
-    /// Runs `[1, tokens, hidden]` through every layer, all of which share one `rotation`.
+    /// Runs `[1, tokens, hidden]` through every layer.
     pub fn forward(
         &self,
         x: &Tensor,
-        rotation: &impl BeforeAttention,
+        rope: &Rope,
+        positions: Positions,
+        caches: &mut [KvCache],
+    ) -> Result<Tensor> {
+        // Each distinct rotation is made once, for all the layers that have it.
+        let rotations = rope.layers.at(positions.clone())?;
+        self.forward_with(x, &rotations, (&rope.scale, &positions), caches)
+    }
+
+    /// [`Self::forward`] with any version of the step before attention.
+    pub fn forward_with(
+        &self,
+        x: &Tensor,
+        step: &impl BeforeAttention,
+        scale: (&QueryScale, &Positions),
         caches: &mut [KvCache],
     ) -> Result<Tensor> {
         let mut x = x.clone();
         for (layer, cache) in self.layers.iter().zip(caches) {
-            x = layer.forward(&x, rotation, cache)?;
+            x = layer.forward(&x, step, scale, cache)?;
         }
         x.apply(&self.norm)
     }

@@ -34,6 +34,8 @@ impl DecoderConfig {
         let layers = text.size("num_hidden_layers", None)?;
         let (kv_heads, head_dim, rms_norm_eps) = match model_type {
             "mistral" => (8, hidden_size / heads, 1e-6),
+            "ministral3" => (8, 128, 1e-5),
+            "smollm3" => (4, hidden_size / heads, 1e-6),
             "qwen2" => (32, hidden_size / heads, 1e-6),
             "qwen3" => (32, 128, 1e-6),
             "qwen2_vl" => (heads, hidden_size / heads, 1e-5),
@@ -45,7 +47,9 @@ impl DecoderConfig {
         } else {
             kv_heads
         };
-        let ties = |settings: &Settings| settings.get("tie_word_embeddings");
+        let ties = |settings: &Settings| -> Result<bool> {
+            Ok((settings.get("tie_word_embeddings")?).unwrap_or(model_type == "smollm3"))
+        };
         Ok(Self {
             vocab_size: text.size("vocab_size", None)?,
             hidden_size,
@@ -55,7 +59,7 @@ impl DecoderConfig {
             kv_heads: kv_heads_of(text, KV_HEADS, kv_heads, heads)?,
             head_dim: text.size("head_dim", head_dim)?,
             rms_norm_eps: epsilon(text, "rms_norm_eps", rms_norm_eps)?,
-            tie_word_embeddings: ties(config)? == Some(true) || ties(text)? == Some(true),
+            tie_word_embeddings: ties(config)? || ties(text)?,
             has_head_norms: model_type == "qwen3",
             sliding_window: sliding_window(text, model_type, layers)?,
         })
@@ -84,14 +88,22 @@ pub fn epsilon(settings: &Settings, key: &str, default: f64) -> Result<f64> {
 
 /// The window, if any layer has one.
 fn sliding_window(text: &Settings, model_type: &str, layers: usize) -> Result<Option<usize>> {
+    let is_listed = || -> Result<Option<bool>> {
+        let types = text.get::<Vec<String>>("layer_types")?;
+        Ok(types.map(|types| types.iter().any(|name| name == "sliding_attention")))
+    };
+    let is_on = || Ok::<_, anyhow::Error>(text.get("use_sliding_window")? == Some(true));
     let slides = match model_type {
         "llama" => false,
         "mistral" => true,
-        _ if text.get("use_sliding_window")? != Some(true) => false,
-        _ => match text.get::<Vec<String>>("layer_types")? {
-            Some(types) => types.iter().any(|name| name == "sliding_attention"),
-            None => text.get("max_window_layers")?.unwrap_or(28) < layers,
-        },
+        // These two have no window unless the file gives its size.
+        "ministral3" => return text.get("sliding_window"),
+        "smollm3" if is_listed()?.unwrap_or(is_on()?) => return text.get("sliding_window"),
+        "smollm3" => false,
+        _ => {
+            is_on()?
+                && is_listed()?.unwrap_or(text.get("max_window_layers")?.unwrap_or(28) < layers)
+        }
     };
     if !slides || text.is_null("sliding_window") {
         return Ok(None);

@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use candle_core::Tensor;
-use candle_rope::RotaryEmbedding;
 
 use super::chat::Chat;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Rope};
 use super::program::tell;
 use super::sequence::{Prompt, Sequence};
 
@@ -17,7 +16,7 @@ const DEFAULT_MAX_TOKENS: usize = 256;
 
 pub fn generate(
     decoder: &Decoder,
-    rope: &RotaryEmbedding,
+    rope: &Rope,
     chat: &Chat,
     prompt: &Prompt,
     max_tokens: Option<NonZeroUsize>,
@@ -25,7 +24,8 @@ pub fn generate(
     let max_tokens = max_tokens.map_or(DEFAULT_MAX_TOKENS, usize::from);
     let started = Instant::now();
     let mut last_hidden = None;
-    let mut sequence = Sequence::prefill(decoder, rope, prompt, |hidden| {
+    // The last token is only printed, so it takes no step.
+    let mut sequence = Sequence::prefill(decoder, rope, prompt, max_tokens - 1, |hidden| {
         last_hidden = Some(hidden.narrow(1, hidden.dim(1)? - 1, 1)?);
         Ok(())
     })?;

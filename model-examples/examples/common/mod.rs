@@ -1,5 +1,5 @@
-//! What `llama` and `qwen2_vl` share. The rotation is made in [`sequence`] and used in
-//! [`decoder::BeforeAttention`].
+//! What `llama` and `qwen2_vl` share. [`sequence`] says where the tokens are, and [`decoder`]
+//! rotates them.
 
 pub mod attention;
 pub mod chat;
@@ -20,4 +20,7 @@ pub mod replay;
 pub mod sequence;
 pub mod settings;
 pub mod template;
+#[allow(dead_code, reason = "only `rotate` takes an empty file")]
+#[path = "../../../examples/common/tensor_file.rs"]
+pub mod tensor_file;
 pub mod weights;

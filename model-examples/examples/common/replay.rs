@@ -5,23 +5,22 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_rope::RotaryEmbedding;
 
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Rope};
 use super::sequence::{Prompt, Sequence};
+use super::tensor_file::TensorFile;
 
 pub type Tensors = HashMap<String, Tensor>;
 
 pub struct Replay {
-    tensors: Tensors,
+    tensors: TensorFile,
 }
 
 impl Replay {
     pub fn read(path: &Path) -> Result<Self> {
-        let tensors = candle_core::safetensors::load(path, &Device::Cpu)
-            .with_context(|| format!("cannot read --replay {path:?}"))?;
-        if let Some(mask) = tensors.get("attention_mask") {
-            // Not f64: Candle's cast to that from fp8 never returns.
+        let tensors =
+            TensorFile::read(path).with_context(|| format!("cannot read --replay {path:?}"))?;
+        if let Some(mask) = tensors.get("attention_mask")? {
             let mask = mask.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
             let padding = mask.iter().filter(|&&kept| kept != 1.).count();
             ensure!(
@@ -33,12 +32,12 @@ impl Replay {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+        self.tensors.has(name)
     }
 
-    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
         self.tensors
-            .get(name)
+            .get(name)?
             .with_context(|| format!("the --replay file has no tensor {name}"))
     }
 
@@ -65,18 +64,13 @@ impl Replay {
     }
 
     /// Runs `prompt`, then any `decode_ids` one at a time through the cache.
-    pub fn run(
-        &self,
-        decoder: &Decoder,
-        rope: &RotaryEmbedding,
-        prompt: &Prompt,
-    ) -> Result<Tensors> {
+    pub fn run(&self, decoder: &Decoder, rope: &Rope, prompt: &Prompt) -> Result<Tensors> {
         let decode_ids = match self.has("decode_ids") {
             true => self.tokens("decode_ids")?,
             false => Vec::new(),
         };
         let mut logits = Vec::new();
-        let mut sequence = Sequence::prefill(decoder, rope, prompt, |hidden| {
+        let mut sequence = Sequence::prefill(decoder, rope, prompt, decode_ids.len(), |hidden| {
             logits.push(decoder.logits(&hidden)?.to_device(&Device::Cpu)?);
             Ok(())
         })?;

@@ -50,7 +50,7 @@ struct Args {
     #[arg(long)]
     json: bool,
 
-    /// The sequence length, on which dynamic and longrope scaling depend
+    /// The sequence length, on which some scalings and the scale on q depend
     #[arg(long, value_name = "N", default_value = "1")]
     seq_len: NonZeroUsize,
 
@@ -81,7 +81,13 @@ fn run(args: &Args) -> Result<()> {
         && matches!(file, ConfigFile::Json(_))
         && config.tower() == Tower::Text
     {
-        match file.read(&ConfigReader::new().tower(Tower::Vision)) {
+        let reader = ConfigReader::new().tower(Tower::Vision);
+        let reader = args
+            .flags
+            .ignored_keys
+            .iter()
+            .fold(reader, ConfigReader::ignore_key);
+        match file.read(&reader) {
             Ok(vision) => report.towers.push(TowerReport::new(&vision, seq_len)?),
             Err(why) => report.vision_not_shown = why.to_string().lines().next().map(Into::into),
         }

@@ -26,8 +26,18 @@ pub struct TowerReport {
     layer_count: Option<usize>,
     pub rotations: Vec<RotationReport>,
     unrotated_layers: Vec<usize>,
+    query_scale: Vec<ScaleReport>,
     position_ids: IdsReport,
     notes: Vec<Note>,
+}
+
+/// Layers that share a scale on q other than 1.
+#[derive(Serialize)]
+struct ScaleReport {
+    layers: Vec<usize>,
+    grows_with_position: bool,
+    /// That of the sequence's last token.
+    value: f64,
 }
 
 #[derive(Serialize)]
@@ -74,6 +84,7 @@ impl TowerReport {
             unrotated_layers: layers
                 .filter(|layer| rotated.binary_search(layer).is_err())
                 .collect(),
+            query_scale: ScaleReport::all(config, seq_len)?,
             position_ids: IdsReport::new(config),
             notes: config.notes().to_vec(),
         })
@@ -87,6 +98,28 @@ impl TowerReport {
         };
         let model_type = self.model_type.as_deref().unwrap_or("no model_type");
         format!("{tower} tower ({model_type})")
+    }
+}
+
+impl ScaleReport {
+    fn all(config: &RopeConfig, seq_len: usize) -> Result<Vec<Self>> {
+        let (_, scale) = config.clone().take_query_scale()?;
+        let mut reports: Vec<Self> = Vec::new();
+        for layer in 0..config.layer_count().unwrap_or(1) {
+            let grows_with_position = scale.at(layer, usize::MAX) != scale.at(layer, 0);
+            let facts = (grows_with_position, scale.at(layer, seq_len - 1));
+            let layers = config.layer_count().map(|_| layer);
+            match (reports.iter_mut()).find(|x| (x.grows_with_position, x.value) == facts) {
+                Some(report) => report.layers.extend(layers),
+                None if facts == (false, 1.0) => {}
+                None => reports.push(Self {
+                    layers: layers.into_iter().collect(),
+                    grows_with_position,
+                    value: facts.1,
+                }),
+            }
+        }
+        Ok(reports)
     }
 }
 
@@ -152,6 +185,18 @@ impl fmt::Display for Report {
                     "\n  layers {} are not rotated",
                     runs(&tower.unrotated_layers)
                 )?;
+            }
+            for scale in &tower.query_scale {
+                let (layers, value) = (runs(&scale.layers), scale.value);
+                write!(f, "\n  layers {layers} scale q by {value:.6}")?;
+                match scale.grows_with_position {
+                    true => writeln!(
+                        f,
+                        " at length {}, and by more at later positions",
+                        self.seq_len
+                    )?,
+                    false => writeln!(f)?,
+                }
             }
             match &tower.position_ids {
                 IdsReport::Rule { rule, settings, .. } => {

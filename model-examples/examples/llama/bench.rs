@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::rotary_emb::{rope, rope_i};
-use candle_rope::{HeadNorm, Pairing, RopeConfig, RotaryEmbedding};
+use candle_rope::{HeadNorm, Pairing, Positions, RopeConfig};
 
-use crate::common::decoder::{BeforeAttention, Decoder};
+use crate::common::decoder::{BeforeAttention, Decoder, Rope};
 use crate::common::kv_cache::KvCache;
 use crate::common::progress::Progress;
 
@@ -19,20 +19,22 @@ const STEPS: usize = 32;
 const ROUNDS: usize = 6;
 
 /// The quickest way to write the step with candle-nn.
-struct CandleNn {
+struct CandleNn<'a> {
+    is_rotated: &'a [bool],
     cos: Tensor,
     sin: Tensor,
     pairing: Pairing,
 }
 
-impl CandleNn {
-    fn new(config: &RopeConfig, dtype: DType) -> Result<Self> {
+impl<'a> CandleNn<'a> {
+    fn new(config: &RopeConfig, is_rotated: &'a [bool], dtype: DType) -> Result<Self> {
         let (len, cpu) = (PROMPT + STEPS, &Device::Cpu);
         let frequencies = config.frequencies(len)?;
         let positions = Tensor::arange(0., len as f64, cpu)?.unsqueeze(1)?;
         let angles = positions.broadcast_mul(&Tensor::new(frequencies.inv_freq(), cpu)?)?;
         let scaled = |table: Tensor| (table * frequencies.attention_factor())?.to_dtype(dtype);
         Ok(Self {
+            is_rotated,
             cos: scaled(angles.cos()?)?,
             sin: scaled(angles.sin()?)?,
             pairing: config.pairing()?,
@@ -42,6 +44,7 @@ impl CandleNn {
     fn at(&self, positions: Range<usize>) -> Result<Self> {
         let rows = |table: &Tensor| table.narrow(0, positions.start, positions.len());
         Ok(Self {
+            is_rotated: self.is_rotated,
             cos: rows(&self.cos)?,
             sin: rows(&self.sin)?,
             pairing: self.pairing,
@@ -49,9 +52,10 @@ impl CandleNn {
     }
 }
 
-impl BeforeAttention for CandleNn {
+impl BeforeAttention for CandleNn<'_> {
     fn prepare(
         &self,
+        layer: usize,
         [q, k, v]: [Tensor; 3],
         norms: Option<&[HeadNorm; 2]>,
         cache: &mut KvCache,
@@ -65,6 +69,7 @@ impl BeforeAttention for CandleNn {
             x.transpose(1, 2)?.contiguous()
         };
         let rotate = |x: Tensor| match self.pairing {
+            _ if !self.is_rotated[layer] => Ok(x),
             Pairing::Interleaved => rope_i(&x, &self.cos, &self.sin),
             _ => rope(&x, &self.cos, &self.sin),
         };
@@ -83,12 +88,13 @@ struct Timed<S>(S, Cell<Duration>);
 impl<S: BeforeAttention> BeforeAttention for Timed<S> {
     fn prepare(
         &self,
+        layer: usize,
         qkv: [Tensor; 3],
         norms: Option<&[HeadNorm; 2]>,
         cache: &mut KvCache,
     ) -> Result<Tensor> {
         let started = Instant::now();
-        let q = self.0.prepare(qkv, norms, cache);
+        let q = self.0.prepare(layer, qkv, norms, cache);
         self.1.set(self.1.get() + started.elapsed());
         q
     }
@@ -102,15 +108,21 @@ struct Sample {
 }
 
 fn sample<S: BeforeAttention>(
-    decoder: &Decoder,
+    (decoder, rope): (&Decoder, &Rope),
     tokens: &[u32],
+    positions: &Positions,
     caches: &mut [KvCache],
     make_step: impl FnOnce() -> Result<S>,
 ) -> Result<Sample> {
     let started = Instant::now();
     // Looking up the angles counts as part of the step.
     let step = Timed(make_step()?, Cell::new(started.elapsed()));
-    let hidden = decoder.forward(&decoder.embed(tokens)?, &step, caches)?;
+    let hidden = decoder.forward_with(
+        &decoder.embed(tokens)?,
+        &step,
+        (&rope.scale, positions),
+        caches,
+    )?;
     Ok(Sample {
         logits: decoder.logits(&hidden.narrow(1, tokens.len() - 1, 1)?)?,
         micros_per_layer: step.1.get().as_secs_f64() * 1e6 / caches.len() as f64,
@@ -119,14 +131,16 @@ fn sample<S: BeforeAttention>(
 }
 
 /// Runs every forward pass both ways in turn, and prints the medians.
-pub fn report(decoder: &Decoder, config: &RopeConfig) -> anyhow::Result<()> {
+pub fn report(decoder: &Decoder, rope: &Rope, config: &RopeConfig) -> anyhow::Result<()> {
     ensure!(
         decoder.device.is_cpu(),
         "--bench times the CPU, so it needs --cpu"
     );
     let tokens: Vec<u32> = (3..40).cycle().take(PROMPT + STEPS).collect();
-    let ours = RotaryEmbedding::new(config, &Device::Cpu)?.pinned(tokens.len())?;
-    let theirs = CandleNn::new(config, decoder.embed(&tokens)?.dtype())?;
+    // Both sides then read the rows of the final length from a table that is already made.
+    let (model, ours) = ((decoder, rope), rope.layers.pinned(tokens.len())?);
+    let is_rotated: Vec<_> = ours.iter().map(|layer| layer.is_some()).collect();
+    let theirs = CandleNn::new(config, &is_rotated, decoder.embed(&tokens)?.dtype())?;
 
     let (mut prefill, mut decode) = (Vec::new(), Vec::new());
     let progress = Progress::new("bench", ROUNDS);
@@ -137,10 +151,14 @@ pub fn report(decoder: &Decoder, config: &RopeConfig) -> anyhow::Result<()> {
         let [mut our_caches, mut their_caches] = caches;
         let steps = (PROMPT..tokens.len()).map(|position| position..position + 1);
         for (pass, range) in std::iter::once(0..PROMPT).chain(steps).enumerate() {
-            let ids = &tokens[range.clone()];
-            let mut with_ours = || sample(decoder, ids, &mut our_caches, || ours.at(range.clone()));
-            let mut with_theirs =
-                || sample(decoder, ids, &mut their_caches, || theirs.at(range.clone()));
+            let (ids, at) = (&tokens[range.clone()], &Positions::from(range.clone()));
+            let mut with_ours =
+                || sample(model, ids, at, &mut our_caches, || ours.at(range.clone()));
+            let mut with_theirs = || {
+                sample(model, ids, at, &mut their_caches, || {
+                    theirs.at(range.clone())
+                })
+            };
             // Neither always goes second, when the weights are warmer.
             let pair = if (round + pass) % 2 == 0 {
                 [with_ours()?, with_theirs()?]

@@ -67,7 +67,7 @@ impl Gguf {
     }
 
     pub fn config(&self) -> Result<DecoderConfig> {
-        let supported = ["llama", "qwen2", "qwen3"];
+        let supported = ["llama", "mistral3", "qwen2", "qwen3", "smollm3"];
         let architecture = self
             .settings("general")
             .one_of("architecture", &supported)?;

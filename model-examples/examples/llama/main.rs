@@ -1,4 +1,4 @@
-//! Llama, Mistral, Qwen2 and Qwen3 on `candle-rope`, from safetensors or GGUF files.
+//! Llama and its kin on `candle-rope`, from safetensors or GGUF files.
 //! `common/decoder.rs` shows where the rotation goes.
 //!
 //! ```text
@@ -22,14 +22,15 @@ use clap::Parser;
 
 use common::chat::Chat;
 use common::checkpoint::read_text;
-use common::cli::{CommonArgs, embedding};
-use common::decoder::Decoder;
+use common::cli::{CommonArgs, show_notes};
+use common::decoder::{Decoder, Rope};
 use common::generate::generate;
 use common::replay::{self, Replay};
 use common::sequence::Prompt;
 use model::Model;
 
-/// Generates text with a Llama, Mistral, Qwen2 or Qwen3 model, under its own RoPE settings or yours.
+/// Generates text with a Llama, Mistral, Ministral 3, Qwen2, Qwen3 or SmolLM3 model, under its own
+/// RoPE settings or yours.
 #[derive(Parser)]
 struct Args {
     /// A folder, a .gguf file, or an id on the Hugging Face hub
@@ -74,15 +75,16 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    common::program::exit(run(&Args::parse()), &[common::gguf_files::HINT])
+    common::program::exit(run(&Args::parse()), &common::cli::HINTS)
 }
 
 fn run(args: &Args) -> Result<()> {
     let device = args.common.device.open()?;
     let model = Model::open(&args.model, &args.common, &device)?;
-    let rope = embedding(&model.rope, &device)?;
+    show_notes(&model.rope);
+    let rope = Rope::new(&model.rope, &device)?;
     if args.bench {
-        return bench::report(&model.decoder()?, &model.rope);
+        return bench::report(&model.decoder()?, &rope, &model.rope);
     }
 
     // The weights come last in each mode, so that bad input is refused before a long download.

@@ -15,6 +15,15 @@ use crate::common::gguf_files::{is_gguf, read_rope};
 use crate::common::settings::Settings;
 use crate::gguf::Gguf;
 
+const MODEL_TYPES: [&str; 6] = [
+    "llama",
+    "mistral",
+    "ministral3",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+];
+
 pub struct Model {
     pub rope: RopeConfig,
     config: DecoderConfig,
@@ -49,7 +58,7 @@ impl Model {
         let dtype = args.dtype(device)?;
         let checkpoint = Checkpoint::open("--model", name)?;
         let (settings, rope) = Settings::of_config(&checkpoint.text("config.json")?, &reader)?;
-        let model_type = settings.one_of("model_type", &["llama", "mistral", "qwen2", "qwen3"])?;
+        let model_type = settings.one_of("model_type", &MODEL_TYPES)?;
         Ok(Self {
             config: DecoderConfig::read(&settings, model_type)?,
             rope,

@@ -6,9 +6,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use candle_rope::RotaryEmbedding;
 
-use crate::common::decoder::Decoder;
+use crate::common::decoder::{Decoder, Rope};
 use crate::common::generate::report_speed;
 use crate::common::program::tell;
 use crate::common::sequence::Sequence;
@@ -19,7 +18,7 @@ const BAND: usize = 2048;
 /// Lets each of the first `max_tokens` tokens predict the next, and prints each band's perplexity.
 pub fn report(
     decoder: &Decoder,
-    rope: &RotaryEmbedding,
+    rope: &Rope,
     tokens: &[u32],
     max_tokens: Option<NonZeroUsize>,
 ) -> Result<()> {
@@ -41,6 +40,7 @@ pub fn report(
         decoder,
         rope,
         &text_prompt(decoder, &tokens[..len])?,
+        0,
         |hidden| {
             let logits = decoder.logits(&hidden)?.squeeze(0)?;
             let targets = &tokens[losses.len() + 1..][..logits.dim(0)?];

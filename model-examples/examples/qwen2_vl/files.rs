@@ -1,36 +1,11 @@
-//! Reading image files, and folders of frames.
+//! Reading image files.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 
 const MAX_PIXELS: u64 = 1 << 27;
-
-/// The files of a folder in the order of their numbers, so `9.png` before `10.png`. Hidden files
-/// are left out.
-pub fn frames(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut names = Vec::new();
-    for entry in folder.read_dir()? {
-        names.push(entry?.file_name());
-    }
-    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
-    ensure!(
-        !names.is_empty(),
-        "it must hold frames, got an empty folder"
-    );
-    names.sort_by_cached_key(|name| (with_numbers_padded(&name.to_string_lossy()), name.clone()));
-    Ok(names.iter().map(|name| folder.join(name)).collect())
-}
-
-fn with_numbers_padded(name: &str) -> Vec<u8> {
-    let runs = (name.as_bytes()).chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
-    let padded = |run: &[u8]| {
-        let width: usize = if run[0].is_ascii_digit() { 20 } else { 0 };
-        [&vec![b'0'; width.saturating_sub(run.len())], run].concat()
-    };
-    runs.flat_map(padded).collect()
-}
 
 /// Reads a PNG or JPEG file as upright RGB, with white behind its transparent parts.
 pub fn decode(path: &Path) -> Result<RgbImage> {

@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod files;
+mod frames;
 mod media;
 mod model;
 mod preprocess;
@@ -17,14 +18,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use candle_rope::Tower;
 use candle_rope::positions::Grid;
+use candle_rope::{RotaryEmbedding, Tower};
 use clap::Parser;
 use serde_json::json;
 
 use common::chat::Chat;
 use common::checkpoint::Checkpoint;
-use common::cli::{CommonArgs, embedding};
+use common::cli::{CommonArgs, show_notes};
+use common::decoder::Rope;
 use common::generate::generate;
 use common::replay::{self, Replay};
 use common::settings::Settings;
@@ -36,7 +38,8 @@ use vision::VisionTower;
 /// Answers questions about images and videos with Qwen2-VL.
 #[derive(Parser)]
 struct Args {
-    /// A folder, or an id on the Hugging Face hub
+    /// A folder, or an id on the Hugging Face hub. The default is a 4.4 GB download, whose weights
+    /// take 8.8 GB of memory in f32 and half of that in bf16 or f16
     #[arg(
         long,
         value_name = "DIR_OR_HUB_ID",
@@ -75,7 +78,7 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    common::program::exit(run(&Args::parse()), &[])
+    common::program::exit(run(&Args::parse()), &common::cli::HINTS)
 }
 
 fn run(args: &Args) -> Result<()> {
@@ -87,7 +90,10 @@ fn run(args: &Args) -> Result<()> {
     let config = Config::read(&settings, &text)?;
     let vision = args.common.reader(Tower::Vision)?.read(&config_json)?;
 
-    let (text_rope, vision_rope) = (embedding(&text, &device)?, embedding(&vision, &device)?);
+    show_notes(&text);
+    show_notes(&vision);
+    let text_rope = Rope::new(&text, &device)?;
+    let vision_rope = RotaryEmbedding::new(&vision, &device)?;
     let patches = vision.numbering()?;
     // The weights come last in each mode, so that bad input is refused before a long download.
     let load_model = || -> Result<Qwen2Vl> {
@@ -133,8 +139,8 @@ fn with_stored(given: &[Pixels], replay: &Replay) -> Result<Vec<Pixels>> {
             let name = format!("{}_grid_thw", medium.name());
             all.push(Pixels {
                 medium,
-                values: replay.tensor(medium.tensor_name())?.clone(),
-                grids: Grid::from_thw(replay.tensor(&name)?).context(name)?,
+                values: replay.tensor(medium.tensor_name())?,
+                grids: Grid::from_thw(&replay.tensor(&name)?).context(name)?,
             });
         }
     }

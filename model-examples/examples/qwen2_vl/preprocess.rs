@@ -10,7 +10,8 @@ use image::imageops::{self, FilterType};
 
 use crate::common::checkpoint::Checkpoint;
 use crate::common::settings::Settings;
-use crate::files::{decode, frames};
+use crate::files::decode;
+use crate::frames::frames;
 use crate::media::{Medium, Pixels};
 use crate::vision::VisionConfig;
 

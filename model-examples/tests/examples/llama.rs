@@ -2,15 +2,17 @@
 
 use anyhow::{Context, Result};
 use candle_core::DType;
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use serde_json::json;
 
 use crate::common;
-use crate::support::{Model, REPLAY, case_roots, fixture, read_json};
+use crate::support::{Model, REPLAY, case_roots, fixture, read_json, read_tensors};
 
 #[test]
 fn replay_meets_every_case() -> Result<()> {
-    let kin = common::conformance().map(|root| root.join("tiny_decoders"));
-    for root in case_roots().chain(kin) {
+    let kin =
+        common::conformance().map(|root| ["tiny_decoders", "tiny_defaults"].map(|x| root.join(x)));
+    for root in case_roots().chain(kin.into_iter().flatten()) {
         let mut checked = 0;
         for entry in root.read_dir()? {
             let entry = entry?;
@@ -47,6 +49,18 @@ fn replay_needs_no_decode_ids() -> Result<()> {
     assert_eq!(output["prompt_logits"].dims(), [1, 24, 46]);
     assert_eq!(output["decode_logits"].dims(), [1, 0, 46]);
     Ok(())
+}
+
+#[test]
+fn replay_takes_a_bool_mask() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    let input = read_tensors(model.path("input.safetensors"))?;
+    let stored = safetensors::serialize(&input, None)?;
+    let mut views = SafeTensors::deserialize(&stored)?.tensors();
+    let mask = TensorView::new(Dtype::BOOL, vec![1, 24], &[1; 24])?;
+    views.push(("attention_mask".into(), mask));
+    model.write("input.safetensors", safetensors::serialize(views, None)?)?;
+    model.check_replay(&[])
 }
 
 #[test]
@@ -156,6 +170,61 @@ fn perplexity_in_chunks_equals_one_pass_in_transformers() -> Result<()> {
     Ok(())
 }
 
+/// The tiny Llama under each rope type that depends on length, with a trained length of 16.
+fn crossing_models() -> Result<Vec<Model>> {
+    let with_tokenizer = |case: &str| {
+        let model = Model::tiny("llama")?;
+        model.copy(&fixture(case).join("config.json"))?;
+        Ok(model)
+    };
+    let cases = ["llama_dynamic_crossing", "llama_longrope_crossing"];
+    cases.into_iter().map(with_tokenizer).collect()
+}
+
+#[test]
+fn perplexity_and_decoding_agree_past_the_trained_length() -> Result<()> {
+    for model in crossing_models()? {
+        model.check_perplexity_of_decoding(
+            "the quick brown fox jumps over the lazy dog",
+            8,
+            &[],
+        )?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_answer_has_the_frequencies_of_its_final_length() -> Result<()> {
+    const PROMPT: &str = "once upon";
+    for model in crossing_models()? {
+        // With no stop, and a character for each token that the model can choose.
+        model.edit_tensors("model.safetensors", |weights| {
+            let head = weights.get_mut("lm_head.weight").unwrap();
+            *head = head
+                .narrow(0, 0, 26)
+                .unwrap()
+                .pad_with_zeros(0, 0, 20)
+                .unwrap();
+        })?;
+        // The first ends at the trained length, and the second is one token past it.
+        for count in [8, 9, 30] {
+            let flags = [
+                "--raw",
+                "--prompt",
+                PROMPT,
+                "--max-tokens",
+                &count.to_string(),
+            ];
+            let ids = model.encode(&format!("{PROMPT}{}", model.run(&flags)?.0.trim_end()))?;
+            assert_eq!(ids.len(), PROMPT.len() + count);
+            let logits = model.logits_of(&ids[..ids.len() - 1], ids.len() - 1, &[])?;
+            let greedy = logits.argmax(1)?.to_vec1::<u32>()?;
+            assert_eq!(greedy[PROMPT.len() - 1..], ids[PROMPT.len()..]);
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn a_sliding_window_is_refused_only_once_it_would_matter() -> Result<()> {
     // The prompt has 24 tokens, and 4 more are decoded.
@@ -171,14 +240,25 @@ fn a_sliding_window_is_refused_only_once_it_would_matter() -> Result<()> {
     qwen.check_replay(&[])?;
     qwen.set("config.json", &json!({ "max_window_layers": 1 }))?;
     qwen.assert_refuses(REPLAY, &["sliding_window of 8"]);
+
+    for name in ["ministral3", "smollm3"] {
+        let model = Model::of_case("llama", &fixture(name))?;
+        model.set(
+            "config.json",
+            &json!({ "sliding_window": 8, "use_sliding_window": true }),
+        )?;
+        model.assert_refuses(REPLAY, &["sliding_window of 8"]);
+    }
     Ok(())
 }
 
 #[test]
 fn bench_times_two_steps_that_agree() -> Result<()> {
-    let (stdout, _) = Model::of_case("llama", &fixture("qwen3"))?.run(&["--bench"])?;
-    assert_eq!(stdout.matches("candle-nn").count(), 2, "{stdout}");
-    let gap: f64 = stdout.split_whitespace().last().unwrap().parse()?;
-    assert!(gap < 2e-4, "{stdout}");
+    for name in ["qwen3", "smollm3"] {
+        let (stdout, _) = Model::of_case("llama", &fixture(name))?.run(&["--bench"])?;
+        assert_eq!(stdout.matches("candle-nn").count(), 2, "{stdout}");
+        let gap: f64 = stdout.split_whitespace().last().unwrap().parse()?;
+        assert!(gap < 2e-4, "{stdout}");
+    }
     Ok(())
 }

@@ -73,6 +73,14 @@ fn configs() -> Result<()> {
 }
 
 #[test]
+fn a_key_that_is_not_read_can_be_waved_through() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    model.set("config.json", &json!({ "rope_thetta": 5 }))?;
+    model.assert_refuses(REPLAY, &["rope_thetta", "--ignore-key"]);
+    model.check_replay(&["--ignore-key", "rope_thetta"])
+}
+
+#[test]
 fn files_that_are_broken_or_absent() -> Result<()> {
     for file in ["config.json", "tokenizer.json", "model.safetensors"] {
         let model = Model::tiny("llama")?;

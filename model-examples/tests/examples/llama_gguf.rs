@@ -82,7 +82,7 @@ fn chatty() -> Result<Model> {
 
 #[test]
 fn replay_meets_every_case() -> Result<()> {
-    for name in ["llama_llama3", "qwen2", "qwen3"] {
+    for name in ["llama_llama3", "ministral3", "qwen2", "qwen3", "smollm3"] {
         tiny(name)?.check_replay(&[]).context(name)?;
     }
     if let Some(root) = common::conformance() {

@@ -1,9 +1,11 @@
-//! The `llama` and `qwen2_vl` examples, run as a user runs them.
+//! The `llama`, `qwen2_vl` and `inspect` examples, run as a user runs them.
 
 #[path = "../../../tests/common/mod.rs"]
 mod common;
 
-mod hub;
+mod attention;
+mod frames;
+mod inspect;
 mod llama;
 mod llama_errors;
 mod llama_gguf;

@@ -4,6 +4,7 @@ use std::io::{Error, ErrorKind, PipeWriter};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
 use crate::common;
 use crate::support::{Model, fixture};
@@ -40,6 +41,19 @@ fn a_closed_stdout_ends_every_example_quietly() -> Result<()> {
         assert!(output.status.success(), "{command:?}: {stderr}");
         assert!(!stderr.contains("error"), "{command:?}: {stderr}");
     }
+    Ok(())
+}
+
+#[test]
+fn rotate_needs_no_reader_for_its_notes() -> Result<()> {
+    let model = Model::tiny("llama")?;
+    let unused = json!({ "rope_scaling": { "rope_type": "linear", "factor": 2, "beta_fast": 16 } });
+    model.set("config.json", &unused)?;
+    let mut rotate = common::example("rotate");
+    rotate.args("--cpu --config config.json --input input.safetensors --output out".split(' '));
+    rotate.current_dir(model.path(""));
+    assert!(String::from_utf8(rotate.output()?.stderr)?.contains("note: "));
+    assert!(rotate.stderr(closed_pipe()?).status()?.success());
     Ok(())
 }
 

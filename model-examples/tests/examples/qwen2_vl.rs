@@ -104,6 +104,7 @@ fn with_video() -> Result<Model> {
     let model = Model::of_case("qwen2_vl", &fixture("qwen2_vl_video"))?;
     std::fs::create_dir(model.path("video"))?;
     model.write("video/.DS_Store", "")?;
+    model.write("video/Thumbs.db", "")?;
     for name in (6..=12).map(|number| format!("frame_{number}.png")) {
         std::fs::rename(model.path(&name), model.path("video").join(name))?;
     }
@@ -130,9 +131,9 @@ fn refuses_bad_videos() -> Result<()> {
     model.assert_refuses(&["--video", "image_0.png"], &["--video", "image_0.png"]);
     std::fs::create_dir(model.path("empty"))?;
     model.assert_refuses(&["--video", "empty"], &["--video", "empty folder"]);
-    model.write("video/notes.txt", "text")?;
-    model.assert_refuses(&flags, &["notes.txt"]);
-    model.remove("video/notes.txt")?;
+    model.write("video/frame_5.png", "text")?;
+    model.assert_refuses(&flags, &["frame_5.png"]);
+    model.remove("video/frame_5.png")?;
     image::RgbImage::new(16, 9).save(model.path("video/frame_13.png"))?;
     model.assert_refuses(&flags, &["frame_13.png", "(16, 8), got (16, 9)"]);
     model.set(

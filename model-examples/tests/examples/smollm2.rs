@@ -27,6 +27,29 @@ struct Case {
     greedy_text: String,
 }
 
+/// A copy of the model that a test may change.
+fn published(id: &str) -> Result<Model> {
+    // The example does the download, so that a failure cannot spoil the cache.
+    default_answer(&["--model", id, "--raw", "--prompt", "A", "--max-tokens", "1"])?;
+    let (owner, name) = split_id(id);
+    let (repository, model) = (
+        HFClientSync::new()?.model(owner, name),
+        Model::empty("llama")?,
+    );
+    for file in ["config.json", "model.safetensors", "tokenizer.json"] {
+        let request = repository.download_file().filename(file);
+        model.copy(&request.local_files_only(true).send()?)?;
+    }
+    Ok(model)
+}
+
+/// The README's first command, with further flags.
+fn default_answer(flags: &[&str]) -> Result<String> {
+    let output = common::example("llama").arg("--cpu").args(flags).output()?;
+    ensure!(output.status.success(), String::from_utf8(output.stderr)?);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 #[test]
 #[ignore = "downloads a model"]
 fn smollm2_meets_transformers_under_every_scaling() -> Result<()> {
@@ -37,14 +60,8 @@ fn smollm2_meets_transformers_under_every_scaling() -> Result<()> {
     {
         let recording: Recording = serde_json::from_value(read_json(&path)?)?;
         assert_eq!(recording.cases.len(), 6);
-        let (owner, name) = split_id(&recording.model);
-        let repository = HFClientSync::new()?.model(owner, name);
-        let download = |file| repository.download_file().filename(file).send();
-
-        let model = Model::empty("llama")?;
-        model.copy(&download("model.safetensors")?)?;
-        model.copy(&download("tokenizer.json")?)?;
-        let mut config = read_json(download("config.json")?)?;
+        let model = published(&recording.model)?;
+        let mut config = read_json(model.path("config.json"))?;
         let keys = config.as_object_mut().unwrap();
         keys.retain(|key, _| key != "rope_theta" && key != "rope_scaling");
         for (name, case) in &recording.cases {
@@ -104,17 +121,49 @@ fn check(model: &Model, recording: &Recording, case: &Case) -> Result<()> {
 
 #[test]
 #[ignore = "downloads a model"]
-fn smollm2_is_the_default_and_answers_a_question() -> Result<()> {
-    let question = "What is the capital of France?";
-    let output = common::example("llama")
-        .args(["--cpu", "--prompt", question])
-        .output()?;
-    let answer = String::from_utf8(output.stdout)?;
-    assert!(
-        output.status.success() && answer.contains("Paris"),
-        "{answer} {:?}",
-        output.stderr
-    );
+fn smollm2_is_the_default_and_answers_under_every_rope_type() -> Result<()> {
+    let answer = default_answer(&[])?;
+    assert!(answer.contains("light"), "{answer}");
+    // The model was not trained under these, so each is mild.
+    for rope in [
+        json!({"rope_type": "default"}),
+        json!({"rope_type": "linear", "factor": 1.1}),
+        json!({"rope_type": "dynamic", "factor": 2}),
+        json!({"rope_type": "ntk", "alpha": 2}),
+        json!({"rope_type": "stepped_ntk"}),
+        json!({"rope_type": "yarn", "factor": 2}),
+        json!({"rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4}),
+        longrope(4096),
+        json!({"rope_type": "proportional", "partial_rotary_factor": 0.875}),
+    ] {
+        let (rope, question) = (rope.to_string(), "What is the capital of France?");
+        let answer = default_answer(&["--rope", &rope, "--prompt", question, "--max-tokens", "10"]);
+        let answer = answer.context(rope.clone())?;
+        assert!(answer.contains("Paris"), "{rope}: {answer}");
+    }
+    Ok(())
+}
+
+fn longrope(trained_len: usize) -> Value {
+    let long: Vec<_> = (0..32).map(|pair| 1. + f64::from(pair) / 8.).collect();
+    json!({"rope_type": "longrope", "original_max_position_embeddings": trained_len, "factor": 2,
+        "short_factor": vec![1; 32], "long_factor": long})
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn smollm2_has_one_perplexity_whether_it_decodes_past_the_trained_length_or_not() -> Result<()> {
+    let recording: Recording = serde_json::from_value(read_json(fixture("smollm2.json"))?)?;
+    let model = published(&recording.model)?;
+    model.set("config.json", &json!({ "max_position_embeddings": 32 }))?;
+    assert!(recording.input_ids.len() > 40);
+    for rope in [json!({"rope_type": "dynamic", "factor": 2}), longrope(32)] {
+        model.check_perplexity_of_decoding(
+            &recording.prompt,
+            24,
+            &["--rope", &rope.to_string()],
+        )?;
+    }
     Ok(())
 }
 

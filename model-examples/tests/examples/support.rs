@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use serde_json::Value;
 use tempfile::TempDir;
+use tokenizers::Tokenizer;
 
 use crate::common;
 
@@ -174,6 +175,49 @@ impl Model {
         let (stdout, stderr) = self.run(&[&flags, args].concat())?;
         assert_eq!(stdout, format!("{}\n", chat["answer"].as_str().unwrap()));
         assert_eq!(chat["prompt_tokens"], prefilled_tokens(&stderr));
+        Ok(())
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let tokenizer = Tokenizer::from_file(self.path("tokenizer.json"));
+        let encoding = tokenizer.and_then(|tokenizer| tokenizer.encode(text, true));
+        Ok(encoding.map_err(anyhow::Error::msg)?.get_ids().to_vec())
+    }
+
+    /// The logits of `ids` as `[tokens, vocab]`. Those after `prompt_len` are decoded one by one.
+    pub fn logits_of(&self, ids: &[u32], prompt_len: usize, args: &[&str]) -> Result<Tensor> {
+        let row = |ids: &[u32]| Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu);
+        let (prompt, steps) = ids.split_at(prompt_len);
+        let input = HashMap::from([("input_ids", row(prompt)?), ("decode_ids", row(steps)?)]);
+        candle_core::safetensors::save(&input, self.path("input.safetensors"))?;
+        let output = self.replay(args)?;
+        Ok(Tensor::cat(&[&output["prompt_logits"], &output["decode_logits"]], 1)?.squeeze(0)?)
+    }
+
+    /// Holds `--perplexity` to what decoding the text after `prompt_len` tokens gives.
+    pub fn check_perplexity_of_decoding(
+        &self,
+        text: &str,
+        prompt_len: usize,
+        args: &[&str],
+    ) -> Result<()> {
+        self.write("text.txt", text)?;
+        let (table, _) = self.run(&[&["--perplexity", "text.txt"], args].concat())?;
+        let printed: f32 = table.split_whitespace().last().unwrap().parse()?;
+
+        let ids = self.encode(text)?;
+        let logits = self.logits_of(&ids[..ids.len() - 1], prompt_len, args)?;
+        let loss = candle_nn::loss::cross_entropy(&logits, &Tensor::new(&ids[1..], &Device::Cpu)?)?;
+        let decoded = loss.to_scalar::<f32>()?.exp();
+        println!(
+            "{} tokens: perplexity {printed}, and {decoded} by decoding",
+            ids.len()
+        );
+        // It is printed with two decimals.
+        ensure!(
+            (printed - decoded).abs() <= 0.005 + 1e-4 * printed,
+            "--perplexity gives {printed}, and decoding {decoded}"
+        );
         Ok(())
     }
 
