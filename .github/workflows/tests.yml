@@ -38,7 +38,7 @@ jobs:
           - { name: Oldest Rust, runner: ubuntu-24.04, rust: "1.94.0", simd: avx2, features: "" }
           - { name: Arm Linux, runner: ubuntu-24.04-arm, rust: stable, simd: neon, features: "" }
           - { name: Windows, runner: windows-2025, rust: stable, simd: avx2, features: "" }
-          - { name: Apple silicon, runner: macos-15, rust: stable, simd: neon, features: metal }
+          - { name: Apple silicon, runner: macos-15, rust: stable, simd: neon, features: metal, threads: 1 }
     env:
       # A CPU without this instruction set is then an error, and not a test of scalar code.
       CANDLE_ROPE_SIMD: ${{ matrix.simd }}
@@ -69,6 +69,10 @@ jobs:
           }
           SWIFT
           swift "$RUNNER_TEMP/device.swift"
+
+      # Candle's Metal back end races when two threads use one device.
+      - if: matrix.threads
+        run: echo "RUST_TEST_THREADS=${{ matrix.threads }}" >>"$GITHUB_ENV"
 
       - run: cargo test --locked --no-fail-fast --features "$FEATURES"
 
