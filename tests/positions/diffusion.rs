@@ -3,7 +3,9 @@
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_rope::positions::{Grid, Numbering};
-use candle_rope::{ErrorKind, Pairing, RopeConfig, Rotation};
+use candle_rope::{
+    ConfigReader, ErrorKind, Pairing, RopeConfig, RopeParameters, RotaryEmbedding, Rotation,
+};
 use serde_json::json;
 
 use crate::from_file::numbering;
@@ -120,15 +122,18 @@ fn a_scaling_that_only_a_fork_applies_is_refused() {
 
 #[test]
 fn an_axis_of_width_0_keeps_its_ids_and_each_axis_needs_an_alpha() -> Result<()> {
-    for blocks in [[0, 64, 64], [64, 64, 0]] {
-        let config = json!({"_class_name": "BriaTransformer2DModel", "axes_dims_rope": blocks});
-        assert_eq!(
-            RopeConfig::from_value(&config)?
-                .frequencies(1)?
-                .axis_count(),
-            3
-        );
+    let q = Tensor::ones((1, 1, 1, 8), DType::F32, &Device::Cpu)?;
+    for (blocks, idle_id) in [([0, 4, 4], [9u32, 0, 0]), ([4, 4, 0], [0, 0, 9])] {
+        let config = RopeConfig::new(8, RopeParameters::axial_blocks(&blocks))?;
+        let ids = Tensor::new(&idle_id, &Device::Cpu)?.reshape((3, 1, 1))?;
+        let rotated = RotaryEmbedding::new(&config, &Device::Cpu)?
+            .at(&ids)?
+            .apply_one(&q)?;
+        assert_eq!(rotated.flatten_all()?.to_vec1::<f32>()?, [1.; 8]);
     }
+    let per_axis = ConfigReader::new().pairing(Pairing::HalfSplitPerAxis);
+    let bria = r#"{"_class_name": "BriaTransformer2DModel", "attention_head_dim": 24, "axes_dims_rope": [0, 12, 12]}"#;
+    refused(per_axis.read(bria), &["axes_dims_rope", "equal width"]);
     for scale in [
         json!([1, 4]),
         json!([1, 0, 4]),

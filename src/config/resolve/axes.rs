@@ -5,11 +5,11 @@ use serde_json::json;
 
 use super::choices::Choices;
 use crate::config::field::Field;
-use crate::config::keys::{AXES_DIMS, Key, PARTIAL, ROTARY_DIM};
+use crate::config::keys::{AXES_DIMS, Key, PAIRING, PARTIAL, ROTARY_DIM};
 use crate::config::rope_types::{axes_alpha, axes_dims, mrope_section};
 use crate::convention::{Axes, Width};
 use crate::frequencies::{axial, geometric};
-use crate::{AxialLayout, Frequencies, MropeLayout, Origin};
+use crate::{AxialLayout, Frequencies, MropeLayout, Origin, Pairing};
 
 const AXES_ALPHA: Key = "axes_alpha";
 
@@ -73,6 +73,14 @@ fn blocks(
     if channels.iter().sum::<usize>() != head_dim {
         let rule = format_args!("blocks that add up to the {head_dim} channels of a head");
         return Err(widths.must_be(rule));
+    }
+    let per_axis = json!(Pairing::HalfSplitPerAxis);
+    if choices
+        .peek(PAIRING)
+        .is_some_and(|pairing| pairing.holds(&per_axis))
+        && channels.iter().any(|&width| width != channels[0])
+    {
+        return Err(widths.must_be("blocks of equal width, for the pairing HalfSplitPerAxis"));
     }
     let Some(field) = choices.take(AXES_ALPHA) else {
         let alphas = vec![1.0; channels.len()];
