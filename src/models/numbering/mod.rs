@@ -43,7 +43,7 @@ const fn rule(summary: &'static str, recipe: Recipe, keys: Defaults) -> Rule {
 }
 
 impl Rule {
-    /// Whether it turns images and video away.
+    /// Whether it refuses images and video.
     #[cfg(test)]
     pub fn is_for_text_alone(&self) -> bool {
         matches!(self.recipe, Recipe::Prompt(prompt) if matches!(prompt.vision, recipe::Vision::None))
