@@ -132,7 +132,7 @@ impl RopeType {
         };
         // In every type but `proportional`, the fraction is a fact about the head.
         let is_stale = key != PARTIAL && (key == ATTENTION_MULTIPLIER || is_of_a_scaling(key));
-        self.has_key(key) || (self.scales() && is_stale)
+        self.scales() && (self.has_key(key) || is_stale)
     }
 }
 

@@ -3,7 +3,7 @@
 use super::layers::{FULL, LINEAR, LayerType, Pattern, layer, pattern};
 use super::numbering::decoders::ALL_AS_TEXT;
 use super::row::Head::{AlwaysSplit, Fixed, Stated};
-use super::row::Then::{Accept, Change, Refuse, Scale};
+use super::row::Then::{Accept, Change, NoRope, Refuse, Scale};
 use super::row::{Family, ScaleRule, Switch, own_code};
 use super::shared::{FIXED_BASE, GPTJ_KEYS, MIMO_V2, MIMO_V2_PATTERN, PARAMS_KEYS};
 use super::when::When::{self, All, Any, Has, Is, IsNot, Lacks, Not, On};
@@ -17,7 +17,7 @@ const CHATGLM2_32K: When = All(&[Is("rope_ratio", "16"), Not(&IsNot("num_layers"
 #[rustfmt::skip]
 pub static OWN_CODE: &[Family] = &[
     own_code("baichuan").theta(1e4).overlooked(FIXED_BASE)
-        .cases(&[(Is("hidden_size", "5120"), Refuse("that is Baichuan 13B, which uses ALiBi and does not rotate"))]),
+        .cases(&[(Is("hidden_size", "5120"), NoRope("that is Baichuan 13B, which uses ALiBi"))]),
     own_code("bailing_moe").partial(1.0).channels(None).channels_first(),
     own_code("chatglm").interleaved().head(Fixed(128)).partial(0.5).theta(1e4).overlooked(FIXED_BASE)
         .keys(&[("head_dim", "kv_channels"), ("num_hidden_layers", "num_layers"), ("max_position_embeddings", "seq_length")])
@@ -59,7 +59,7 @@ pub static OWN_CODE: &[Family] = &[
         .keys(&[("max_position_embeddings", "max_length")]),
     own_code("new").theta(1e4).type_names(&[("ntk", "gte_ntk")]).only_types(&["default", "gte_ntk"])
         .cases(&[
-            (IsNot("position_embedding_type", "rope"), Refuse("this model uses RoPE only when that is \"rope\"")),
+            (IsNot("position_embedding_type", "rope"), NoRope("this model uses RoPE only when that is \"rope\"")),
             (Has("rope_scaling.mixed_b"), Refuse("that is gte's mixed NTK scaling, which this crate lacks")),
         ]),
     own_code("openelm").head(Stated).theta(1e4)

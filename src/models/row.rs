@@ -74,7 +74,10 @@ pub enum Then {
     Depart(Change),
     /// These parameters, as JSON, are switched on.
     Scale(&'static str),
+    /// The crate cannot express this variant, for this reason.
     Refuse(&'static str),
+    /// This variant does not rotate.
+    NoRope(&'static str),
 }
 
 /// The scale on q that grows with the position.

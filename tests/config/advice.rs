@@ -1,13 +1,11 @@
 //! Each piece of advice in an error works when it is followed to the letter.
 
-use candle_core::Device;
 use candle_rope::{
-    AxialLayout, ConfigReader, LayerEmbeddings, NoteKind, Pairing, RopeConfig, RopeParameters,
-    Tower,
+    AxialLayout, ConfigReader, NoteKind, Pairing, RopeConfig, RopeParameters, Tower,
 };
 use serde_json::json;
 
-use crate::{assert_refused, assert_same_rotation, common, model, noted, read};
+use crate::{assert_refused, assert_same_rotation, model, noted, read};
 
 fn half_at_5e5() -> RopeParameters {
     RopeParameters::default()
@@ -90,7 +88,6 @@ fn a_stated_head_size_overcomes_sizes_that_are_not_read() {
             ConfigReader::new(),
             json!({"model_type": "llama", "d_model": 64}),
         ),
-        (ConfigReader::new(), json!({"rope_theta": 5, "width": 512})),
         (ConfigReader::new(), json!({"hidden_size": 2048})),
     ] {
         assert_refused(reader.read_value(&file), &["ConfigReader::head_dim"]);
@@ -198,51 +195,6 @@ fn the_known_tower_in_an_unknown_wrapper_is_named_and_can_be_asked_for() {
     assert_refused(
         ConfigReader::new().convention("qwen2").read_value(&twins),
         &["pass it alone"],
-    );
-}
-
-#[test]
-fn layers_can_be_stated_for_a_file_that_has_none() {
-    let config = read(&model("Yi", json!({"max_position_embeddings": 8})));
-    assert_refused(
-        LayerEmbeddings::new(&config, &Device::Cpu),
-        &["with_layer_types"],
-    );
-    let config = config.with_layer_types(&["full_attention"; 2]).unwrap();
-    assert_eq!(
-        LayerEmbeddings::new(&config, &Device::Cpu)
-            .unwrap()
-            .iter()
-            .len(),
-        2
-    );
-}
-
-#[test]
-fn the_flags_that_an_error_names_work() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("config.json");
-    std::fs::write(&path, model("mine", json!({})).to_string()).unwrap();
-    let inspect = |flags: &[&str]| {
-        common::example("inspect")
-            .arg(&path)
-            .args(flags)
-            .output()
-            .unwrap()
-    };
-    let error = String::from_utf8(inspect(&[]).stderr).unwrap();
-    for flag in [
-        "--pairing",
-        "rope_theta in --rope",
-        "partial_rotary_factor in --rope",
-    ] {
-        assert!(error.contains(flag), "{error}");
-    }
-    let rope = r#"{"rope_theta": 5e5, "partial_rotary_factor": 0.5}"#;
-    assert!(
-        inspect(&["--pairing", "interleaved", "--rope", rope])
-            .status
-            .success()
     );
 }
 

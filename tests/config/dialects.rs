@@ -298,7 +298,7 @@ fn a_file_of_too_many_values_is_refused() {
         ("0,", 1_000_000, "1000000 values"),
         ("{},", 250_000, "250000 lists"),
     ] {
-        let file = |count| format!(r#"{{"head_dim": 64, "labels": [{}0]}}"#, item.repeat(count));
+        let file = |count| format!(r#"{{"head_dim": 64, "_labels": [{}0]}}"#, item.repeat(count));
         assert_refused(RopeConfig::from_json(file(count)), &[limit]);
         RopeConfig::from_json(file(count - 10)).unwrap();
     }

@@ -144,7 +144,7 @@ fn heads_and_layers_have_limits() {
 #[test]
 fn text_from_a_file_stays_short_and_on_one_line() {
     let noisy = format!("\u{1b}[2J\n{}", "x".repeat(100_000));
-    let config = read(&model("llama", json!({"rope_scaling": {&noisy: 1}})));
+    let config = read(&model("llama", json!({&noisy: {"rope_theta": 1}})));
     let note = config.notes()[0].to_string();
     assert!(
         note.len() < 250 && !note.contains(char::is_control),

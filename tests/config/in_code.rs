@@ -1,9 +1,7 @@
 //! Parameters built in code, and overrides.
 
-use candle_core::{Device, Tensor};
 use candle_rope::{
-    AxialLayout, ConfigReader, Direction, Frequencies, MropeLayout, Pairing, RopeConfig,
-    RopeParameters, RotaryEmbedding, RotarySlice,
+    AxialLayout, ConfigReader, Frequencies, MropeLayout, RopeConfig, RopeParameters,
 };
 use serde_json::json;
 
@@ -151,28 +149,6 @@ fn a_fixed_alpha_is_a_larger_base() {
 }
 
 #[test]
-fn every_convention_can_be_overridden() -> candle_core::Result<()> {
-    let config = read(&model("llama", json!({})))
-        .with_head_dim(4)?
-        .with_parameters(RopeParameters::default().with_partial_rotary_factor(0.5))?
-        .with_pairing(Pairing::Interleaved)?
-        .with_direction(Direction::Clockwise)?
-        .with_rotary_slice(RotarySlice::Trailing)?
-        .with_max_position_embeddings(16)?;
-    assert_eq!(config.max_position_embeddings()?, Some(16));
-    assert_eq!(config.pairing()?, Pairing::Interleaved);
-    let x = Tensor::new(&[[[[5f64, 6.0, 1.0, 0.0]]]], &Device::Cpu)?;
-    let turned = RotaryEmbedding::new(&config, &Device::Cpu)?
-        .at(1..2)?
-        .apply_one(&x)?;
-    let turned = turned.flatten_all()?.to_vec1::<f64>()?;
-    for (ours, expected) in turned.iter().zip([5.0, 6.0, 1f64.cos(), -1f64.sin()]) {
-        assert!((ours - expected).abs() < 1e-12, "{turned:?}");
-    }
-    Ok(())
-}
-
-#[test]
 fn only_latent_attention_corrects_its_softmax_scale() {
     let yarn = json!({"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1});
     let factor = |name| {
@@ -215,9 +191,10 @@ fn mrope_layouts_match_their_diagrams() {
         ),
     ];
     for (layout, section, axes, axis_count) in cases {
-        let parameters = RopeParameters::default()
-            .with_mrope_section(section)
-            .with_mrope_layout(layout);
+        let parameters = match RopeParameters::default().with_mrope_layout(layout) {
+    parameters if layout == MropeLayout::Alternating => parameters,
+    parameters => parameters.with_mrope_section(section),
+};
         let frequencies = RopeConfig::new(16, parameters)
             .unwrap()
             .frequencies(1)

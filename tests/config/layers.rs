@@ -1,7 +1,6 @@
 //! Models whose layers differ. `conformance` holds each family's pattern to transformers.
 
-use candle_core::{DType, Device, Tensor};
-use candle_rope::{HeadLayout, LayerEmbeddings, RopeConfig, RopeParameters, RotaryEmbedding};
+use candle_rope::{RopeConfig, RopeParameters};
 use serde_json::json;
 
 use crate::{assert_refused, assert_same_rotation, model, read, setting};
@@ -9,85 +8,22 @@ use crate::{assert_refused, assert_same_rotation, model, read, setting};
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 
-fn gemma3() -> RopeConfig {
+pub fn gemma3() -> RopeConfig {
     read(&model(
         "gemma3_text",
         json!({"num_hidden_layers": 12, "max_position_embeddings": 64}),
     ))
 }
 
-fn embeddings(config: &RopeConfig) -> LayerEmbeddings {
-    LayerEmbeddings::new(config, &Device::Cpu).unwrap()
-}
-
-fn cache_of(layers: &LayerEmbeddings, layer: usize) -> candle_core::TensorId {
-    layers.get(layer).unwrap().unwrap().cos().id()
-}
-
 #[test]
 fn one_rotation_of_several_is_an_error_that_lists_the_types() {
-    assert_refused(
-        RotaryEmbedding::new(&gemma3(), &Device::Cpu),
-        &[FULL, SLIDING],
-    );
+    assert_refused(gemma3().frequencies(1), &[FULL, SLIDING]);
     assert_refused(gemma3().for_layer_type("ful"), &[FULL, SLIDING, "got ful"]);
     assert_eq!(gemma3().layer_types(), [SLIDING, FULL]);
     assert_eq!(
         gemma3().for_layer_type(FULL).unwrap().rotated_layers(),
         [5, 11]
     );
-}
-
-#[test]
-fn layers_that_rotate_alike_share_a_cache() {
-    let layers = embeddings(&gemma3());
-    assert_eq!(cache_of(&layers, 5), cache_of(&layers, 11));
-    assert_ne!(cache_of(&layers, 5), cache_of(&layers, 4));
-    assert_refused(layers.get(12), &["below 12", "got 12"]);
-
-    let layers = embeddings(&read(&model(
-        "qwen2",
-        json!({"layer_types": [FULL, SLIDING]}),
-    )));
-    assert_eq!(cache_of(&layers, 0), cache_of(&layers, 1));
-}
-
-#[test]
-fn a_pin_a_layout_and_positions_reach_every_layer() -> candle_core::Result<()> {
-    let config = gemma3().with_parameters(RopeParameters::dynamic(2.0))?;
-    let layers = embeddings(&config)
-        .with_layout(HeadLayout::TokensFirst)
-        .pinned(500)?;
-    assert_eq!(cache_of(&layers, 5), cache_of(&layers, 11));
-
-    let x = Tensor::ones((3, 1, 256), DType::F32, &Device::Cpu)?;
-    let rotations = layers.at(7..10)?;
-    assert_eq!(rotations.len(), 12);
-    for (layer, layer_type) in [(4, SLIDING), (5, FULL)] {
-        let alone = RotaryEmbedding::new(&config.for_layer_type(layer_type)?, &Device::Cpu)?;
-        let alone = alone.pinned(500)?.with_layout(HeadLayout::TokensFirst);
-        assert_eq!(
-            rotations[layer]
-                .as_ref()
-                .unwrap()
-                .apply_one(&x)?
-                .to_vec3::<f32>()?,
-            alone.at(7..10)?.apply_one(&x)?.to_vec3::<f32>()?
-        );
-    }
-    Ok(())
-}
-
-#[test]
-fn many_rotations_share_one_budget() {
-    let thetas: Vec<_> = (100..140).collect();
-    let keys = json!({"num_hidden_layers": 40, "layer_rope_theta": thetas, "max_position_embeddings": 10_485_760});
-    let layers = embeddings(&read(&model("granite_swa", keys)));
-    let bytes: usize = layers
-        .iter()
-        .map(|rope| 8 * rope.unwrap().cos().elem_count())
-        .sum();
-    assert!((31 << 20..=32 << 20).contains(&bytes), "{bytes}");
 }
 
 #[test]
@@ -98,11 +34,7 @@ fn a_null_entry_leaves_its_layers_unrotated() {
         "llama",
         json!({"layer_types": types, "rope_parameters": parameters}),
     ));
-    let rotated: Vec<_> = embeddings(&config)
-        .iter()
-        .map(|rope| rope.is_some())
-        .collect();
-    assert_eq!(rotated, [true, false, false]);
+    assert_eq!(config.rotated_layers(), [0]);
     assert_refused(config.for_layer_type(FULL), &[FULL, "not rotated"]);
     assert_eq!(setting(&config, "rope_theta").0, json!(500));
 }
@@ -135,10 +67,6 @@ fn layers_can_be_described_in_code() {
         .with_layer_type("local", Some(RopeParameters::default().with_theta(100.0)))
         .with_layer_type("global", None);
     let config = RopeConfig::new(8, parameters).unwrap();
-    assert_refused(
-        LayerEmbeddings::new(&config, &Device::Cpu),
-        &["with_layer_types"],
-    );
     let config = config
         .with_layer_types(&["local", "global", "local"])
         .unwrap();

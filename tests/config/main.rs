@@ -1,9 +1,12 @@
-//! Reading configs: files as people save them, overrides, notes, layers, limits and `inspect`.
+//! Reading configs: files as people save them, overrides, notes, layers and limits.
 
 mod advice;
+mod choices;
 #[path = "../common/mod.rs"]
 mod common;
 mod dialects;
+#[cfg(feature = "candle")]
+mod embeddings;
 mod files;
 mod in_code;
 mod layers;
@@ -12,12 +15,17 @@ mod notes;
 mod overrides;
 mod own_code;
 mod own_type;
+mod query_scale;
 mod record;
 mod refusals;
+mod rows;
 mod towers;
+mod unread;
 mod untyped;
 
-use candle_rope::{NoteKind, Origin, RopeConfig};
+use std::fmt::{Debug, Display};
+
+use candle_rope::{ConfigReader, Error, ErrorKind, NoteKind, Origin, RopeConfig};
 use serde_json::{Value, json};
 
 /// A config of this type with heads of 32 channels, and further keys.
@@ -38,12 +46,33 @@ fn read(config: &Value) -> RopeConfig {
 
 /// Asserts a failure whose message, without any backtrace, holds each of `words`.
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(outcome: candle_core::Result<T>, words: &[&str]) {
+fn assert_refused<T: Debug, E: Display>(outcome: Result<T, E>, words: &[&str]) {
     let error = outcome.unwrap_err().to_string();
     let message = error.lines().next().unwrap();
     for word in words {
         assert!(message.contains(word), "{word:?} is not in {message:?}");
     }
+}
+
+/// Asserts that a file is refused with this kind and these words, and reads it with `advised`.
+#[track_caller]
+fn follow_advice(
+    file: &Value,
+    kind: ErrorKind,
+    words: &[&str],
+    advised: ConfigReader,
+) -> RopeConfig {
+    let outcome = RopeConfig::from_value(file);
+    assert_eq!(outcome.as_ref().map_err(Error::kind), Err(kind), "{file}");
+    assert_refused(outcome, words);
+    advised.read_value(file).unwrap()
+}
+
+/// The lines of a fixture.
+fn fixture(name: &str) -> Vec<Value> {
+    let lines = std::fs::read_to_string(common::fixtures().join(name)).unwrap();
+    let case = |line| serde_json::from_str(line).unwrap();
+    lines.lines().map(case).collect()
 }
 
 #[track_caller]

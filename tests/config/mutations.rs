@@ -4,14 +4,13 @@
 use std::cell::Cell;
 use std::sync::LazyLock;
 
-use candle_core::{DType, Device, Tensor};
-use candle_rope::{ConfigReader, RopeConfig, RotaryEmbedding, Tower};
+use candle_rope::{ConfigReader, RopeConfig, Tower};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value, json};
 
-use crate::common;
+use crate::fixture;
 
 /// Keys that the configs may lack, and that are added as well as changed.
 const FURTHER_KEYS: &str = "rope_type type rope_theta factor alpha beta_fast mscale mscale_all_dim \
@@ -19,22 +18,17 @@ const FURTHER_KEYS: &str = "rope_type type rope_theta factor alpha beta_fast msc
     max_position_embeddings mrope_section rope_scaling rope_parameters full_attention rotary_dim \
     head_dim hidden_size num_attention_heads num_hidden_layers layer_types no_rope_layers \
     layer_rope_theta sliding_window_pattern first_k_dense_replace per_layer_config text_config \
-    llm_config _class_name architectures axes_dims dim n_heads yarn rope_ratio use_mla";
-
-fn cases(fixture: &str) -> Vec<Value> {
-    let lines = std::fs::read_to_string(common::fixtures().join(fixture)).unwrap();
-    let case = |line| serde_json::from_str(line).unwrap();
-    lines.lines().map(case).collect()
-}
+    llm_config _class_name architectures axes_dims dim n_heads yarn rope_ratio use_mla attn_factor \
+    llama_4_scaling_beta attn_scale floor_scale seq_length";
 
 /// These are few, but have by far the most keys to break.
 fn rotation_cases() -> Vec<Value> {
-    [cases("rotations.jsonl"), cases("own_code.jsonl")].concat()
+    [fixture("rotations.jsonl"), fixture("own_code.jsonl")].concat()
 }
 
 static CONFIGS: LazyLock<Vec<Value>> = LazyLock::new(|| {
     let often = std::iter::repeat_n(rotation_cases(), 10).flatten();
-    let all = often.chain(cases("families.jsonl"));
+    let all = often.chain(fixture("families.jsonl"));
     all.map(|mut case| case["config"].take()).collect()
 });
 
@@ -86,7 +80,7 @@ fn apply(config: &mut Value, edit: Edit) {
     };
 }
 
-fn assert_finite(part: RopeConfig) -> candle_core::Result<()> {
+fn assert_finite(part: RopeConfig) -> anyhow::Result<()> {
     let head_dim = part.head_dim()?;
     assert!(part.rotary_channels()?.end <= head_dim);
     assert!(part.softmax_scale_factor()?.is_finite());
@@ -100,11 +94,25 @@ fn assert_finite(part: RopeConfig) -> candle_core::Result<()> {
         );
         assert!(frequencies.attention_factor().is_normal());
     }
+    let (_, scale) = part.clone().take_query_scale()?;
+    for (layer, position) in [(0, 0), (3, usize::MAX)] {
+        assert!(scale.at(layer, position).is_normal());
+    }
+    #[cfg(feature = "candle")]
+    assert_finite_result(part)?;
+    Ok(())
+}
+
+#[cfg(feature = "candle")]
+fn assert_finite_result(part: RopeConfig) -> anyhow::Result<()> {
+    use candle_core::{DType, Device, Tensor};
+
+    let head_dim = part.head_dim()?;
     // Two positions keep the cache, and so the test, small.
     let Ok(part) = part.with_max_position_embeddings(2) else {
         return Ok(());
     };
-    let rope = RotaryEmbedding::new(&part, &Device::Cpu)?;
+    let rope = candle_rope::RotaryEmbedding::new(&part.take_query_scale()?.0, &Device::Cpu)?;
     let ids = Tensor::full(
         u32::MAX,
         (rope.frequencies().axis_count(), 1, 1),
@@ -112,7 +120,7 @@ fn assert_finite(part: RopeConfig) -> candle_core::Result<()> {
     )?;
     let x = Tensor::ones((1, 1, 1, head_dim), DType::F32, &Device::Cpu)?;
     assert!(
-        rope.at(&ids)?
+        rope.at(candle_rope::Positions::from(&ids).with_seq_len(usize::MAX))?
             .apply_one(&x)?
             .sum_all()?
             .to_scalar::<f32>()?
@@ -138,7 +146,8 @@ fn a_changed_config_is_finite_or_refused() {
         for tower in [Tower::Text, Tower::Vision] {
             if let Ok(resolved) = ConfigReader::new().tower(tower).read(config.to_string()) {
                 accepted.set(accepted.get() + 1);
-                resolved.split().into_iter().try_for_each(assert_finite)?;
+                let outcome = resolved.split().into_iter().try_for_each(assert_finite);
+                prop_assert!(outcome.is_ok(), "{config}: {outcome:?}");
             }
         }
         Ok(())
@@ -222,6 +231,8 @@ fn two_values_of_a_key_never_give_one_rotation_in_silence() {
         };
         for pointer in objects_of(tower, &case["config"]) {
             let parameters = pointer.contains("/rope_").then(rival_parameters);
+            let object = case["config"].pointer(&pointer).unwrap();
+            let is_dynamic = object["rope_type"] == "dynamic" || object["type"] == "dynamic";
             let tables = [Some(rival_values()), parameters];
             let rivals = tables.iter().flatten().filter_map(Value::as_object);
             for (key, values) in rivals.flatten() {
@@ -231,6 +242,8 @@ fn two_values_of_a_key_never_give_one_rotation_in_silence() {
                     silent_rotation(tower, &config, key)
                 };
                 match rotation(&values[0]).and_then(|a| Some(a == rotation(&values[1])?)) {
+                    // transformers' manual shows this key under `dynamic`, where its code ignores it.
+                    Some(true) if key == "original_max_position_embeddings" && is_dynamic => {}
                     Some(true) => dropped.push(format!("{}: {pointer}/{key}", case["name"])),
                     Some(false) => used += 1,
                     None => {}

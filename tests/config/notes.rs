@@ -1,10 +1,13 @@
 //! No stated value is dropped in silence.
 
+use std::collections::BTreeSet;
+use std::fs::File;
+
 use candle_rope::NoteKind::{Departure, NoEffect, Reminder};
-use candle_rope::{Origin, RopeParameters};
+use candle_rope::{ConfigReader, Origin, Pairing, RopeConfig, RopeParameters, Tower};
 use serde_json::{Value, json};
 
-use crate::{model, noted, read, setting};
+use crate::{common, fixture, model, noted, read, setting};
 
 #[track_caller]
 fn assert_no_effect(model_type: &str, keys: Value, expected: &[&str]) {
@@ -13,8 +16,8 @@ fn assert_no_effect(model_type: &str, keys: Value, expected: &[&str]) {
 
 #[test]
 fn keys_without_an_effect_are_listed() {
-    let yarn = json!({"type": "yarn", "factor": 4, "factr": 8, "mscale": 0.7});
-    let expected = ["rope_scaling.factr", "rope_scaling.mscale"];
+    let yarn = json!({"type": "yarn", "factor": 4, "low_freq_factor": 8, "mscale": 0.7});
+    let expected = ["rope_scaling.low_freq_factor", "rope_scaling.mscale"];
     assert_no_effect("llama", json!({"rope_scaling": yarn}), &expected);
     assert_no_effect(
         "llama",
@@ -23,10 +26,14 @@ fn keys_without_an_effect_are_listed() {
     );
     assert_no_effect(
         "llama",
-        json!({"rope_thetta": 5, "property": 1}),
-        &["rope_thetta"],
+        json!({"rope_dropout": 5, "property": 1}),
+        &["rope_dropout"],
     );
-    assert_no_effect("llama", json!({"rotary_pct": 0.5}), &["rotary_pct"]);
+    assert_no_effect(
+        "llama",
+        json!({"rotary_pct": 0.5, "partial_rotary_factor": 1}),
+        &["rotary_pct"],
+    );
     assert_no_effect("gpt_neox", json!({"head_dim": 64}), &["head_dim"]);
     assert_no_effect("gemma4_text", json!({"rope_theta": 5}), &["rope_theta"]);
     let both = json!({"rope_theta": 5, "rope_parameters": {"rope_theta": 6}});
@@ -61,15 +68,6 @@ fn keys_that_repeat_what_is_used_are_not() {
 }
 
 #[test]
-fn an_override_without_an_effect_is_listed() {
-    let typos: RopeParameters = r#"{"factr": 2, "ful_attention": {"factor": 2}}"#.parse().unwrap();
-    let config = read(&model("gemma3_text", json!({})))
-        .with_parameters(typos)
-        .unwrap();
-    assert_eq!(noted(&config, NoEffect), ["factr", "ful_attention.factor"]);
-}
-
-#[test]
 fn a_value_that_transformers_drops_is_used_and_noted() {
     let cases = [
         (
@@ -92,15 +90,93 @@ fn a_value_that_transformers_drops_is_used_and_noted() {
     }
 }
 
+/// Every reminder that the crate gives, and why no rotation is wrong for a program that never
+/// reads it. A new one needs such a reason, or else has to be an error.
+const REMINDERS: [(&str, &str); 9] = [
+    (
+        "so the file is read as",
+        "it names the row, which the keys settle",
+    ),
+    ("but the file is read as", "the same"),
+    (
+        "Llama's conventions are assumed",
+        "the file names Llama's class, or no model at all",
+    ),
+    (
+        "is read with the conventions of",
+        "the caller asked for that",
+    ),
+    ("is read, as the", "the caller asked for that part"),
+    (
+        "every layer rotates as stated",
+        "the caller stated the rotation",
+    ),
+    (
+        "rotates v as well",
+        "q and k are right, and the crate never sees v",
+    ),
+    (
+        "rotates the output of attention back",
+        "q and k are right, and it never sees the output",
+    ),
+    (
+        "The converter drops",
+        "llama.cpp has the same default, and the file holds nothing else",
+    ),
+];
+
+/// Two more need a GGUF file that is built for them, and `tests/gguf` has those.
+const GGUF_REMINDERS: [(&str, &str); 2] = [
+    (
+        "still applies, and the overriding",
+        "the caller asked for it, and llama.cpp does the same",
+    ),
+    (
+        "is zyxt",
+        "the ids of a GGUF model are refused until their rule is stated",
+    ),
+];
+
 #[test]
-fn a_port_is_reminded_of_what_the_rotation_leaves_to_it() {
-    let unrotated = read(&json!({"model_type": "llama4"}));
-    assert_eq!(
-        unrotated.notes()[0].to_string(),
-        "only 36 of the 48 layers are rotated"
+fn the_reminders_that_remain_are_these() {
+    let fixtures = ["rotations.jsonl", "own_code.jsonl", "families.jsonl"].map(fixture);
+    let files = fixtures.iter().flatten().map(|case| &case["config"]);
+    let readers = [
+        ConfigReader::new(),
+        ConfigReader::new().tower(Tower::Vision),
+    ];
+    let mut configs: Vec<_> = files
+        .flat_map(|file| readers.iter().flat_map(|reader| reader.read_value(file)))
+        .collect();
+    let ggufs = std::fs::read_dir(common::fixtures().join("gguf")).unwrap();
+    configs.extend(
+        ggufs.flat_map(|entry| RopeConfig::from_gguf(File::open(entry.unwrap().path()).unwrap())),
     );
-    let scales_q = read(&json!({"model_type": "ministral3"}));
-    assert_eq!(noted(&scales_q, Reminder), ["model_type"]);
+    let unknown = model("mine", json!({"rope_theta": 5, "partial_rotary_factor": 1}));
+    let wrapper = json!({"model_type": "mine", "lm": {"model_type": "qwen2"}});
+    let borrowing = ConfigReader::new().convention("qwen2");
+    configs.extend([
+        read(&json!({"head_dim": 8})),
+        borrowing.read_value(&unknown).unwrap(),
+        borrowing.read_value(&wrapper).unwrap(),
+        ConfigReader::new()
+            .pairing(Pairing::HalfSplit)
+            .read_value(&unknown)
+            .unwrap(),
+    ]);
+
+    let notes = configs.iter().flat_map(RopeConfig::notes);
+    let texts: BTreeSet<_> = notes
+        .filter(|note| note.kind() == Reminder)
+        .map(ToString::to_string)
+        .collect();
+    for text in &texts {
+        let mut listed = REMINDERS.iter().chain(&GGUF_REMINDERS);
+        assert!(listed.any(|(words, _)| text.contains(words)), "{text}");
+    }
+    for (words, _) in REMINDERS {
+        assert!(texts.iter().any(|text| text.contains(words)), "{words}");
+    }
 }
 
 #[test]
@@ -141,8 +217,7 @@ fn size_layer_and_rope_keys_are_listed_at_any_depth() {
             json!({"blocks": [{}, {"head_dim": 8}]}),
             "blocks[1].head_dim",
         ),
-        (json!({"rope_interleaved": true}), "rope_interleaved"),
-        (json!({"alibi": true}), "alibi"),
+        (json!({"attn": {"alibi": true}}), "attn.alibi"),
     ];
     for (keys, path) in cases {
         assert_no_effect("llama", keys, &[path]);
@@ -158,9 +233,4 @@ fn a_key_that_agrees_with_the_rotation_is_not() {
         "original_max_position_embeddings": 2048, "rope_scaling": {"factor": 1},
     });
     assert_eq!(read(&model("llama", keys)).notes(), []);
-    assert_no_effect(
-        "cohere",
-        json!({"rope_interleaved": false}),
-        &["rope_interleaved"],
-    );
 }

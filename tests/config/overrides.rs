@@ -1,10 +1,9 @@
-//! An override that changes more than it names, or nothing, says so.
+//! An override changes what it names and nothing else, or is an error.
 
-use candle_rope::NoteKind::{NoEffect, Reminder};
-use candle_rope::{ConfigReader, RopeConfig, RopeParameters};
+use candle_rope::{RopeConfig, RopeParameters};
 use serde_json::json;
 
-use crate::{assert_refused, assert_same_rotation, model, noted, read};
+use crate::{assert_refused, assert_same_rotation, model, read};
 
 fn over(config: RopeConfig, parameters: RopeParameters) -> RopeConfig {
     config.with_parameters(parameters).unwrap()
@@ -40,20 +39,50 @@ fn the_same_type_keeps_them() {
 }
 
 #[test]
-fn a_stated_value_carries_over_with_a_note() {
+fn a_new_type_inherits_no_stated_value() {
     let yarn = json!({"rope_scaling": {"type": "yarn", "factor": 32}});
     let half = RopeParameters::proportional(0.5);
     let from_file = over(read(&model("llama", yarn)), half.clone());
-    assert_eq!(noted(&from_file, Reminder), ["rope_scaling.factor"]);
-
     let from_code = over(over(llama(), RopeParameters::yarn(32.0)), half.clone());
-    assert_eq!(noted(&from_code, Reminder), ["factor"]);
-    assert_eq!(from_code, from_file);
+    for changed in [from_file, from_code] {
+        assert_eq!(changed, over(llama(), half.clone()));
+        assert_eq!(changed.notes(), []);
+    }
 
-    for carried in [from_file, from_code] {
-        let restated = over(carried, half.clone().with_factor(1.0));
-        assert_eq!(restated, over(llama(), half.clone()));
-        assert_eq!(restated.notes(), []);
+    // Neither do a key that the old type did not use, and a flat override below a layer's own.
+    let yarn = RopeParameters::yarn(4.0).with_original_max_position_embeddings(64);
+    let stray = json!({"rope_scaling": {"type": "dynamic", "alpha": 9, "beta_fast": 2}});
+    assert_eq!(
+        over(read(&model("llama", stray)), yarn.clone()),
+        over(llama(), yarn)
+    );
+    let typed = llama().with_layer_types(&["local", "global"]).unwrap();
+    let mixed = over(
+        over(typed, RopeParameters::linear(8.0)),
+        for_type("local", Some(half.clone())),
+    );
+    assert_same_rotation(
+        &mixed.for_layer_type("local").unwrap(),
+        &over(llama(), half),
+    );
+}
+
+#[test]
+fn yarn_over_a_scaling_of_the_file_states_its_trained_length() {
+    let llama3 = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 8192});
+    let stretched = |scaling| {
+        model(
+            "llama",
+            json!({"rope_scaling": scaling, "max_position_embeddings": 65536}),
+        )
+    };
+    let yarn = RopeParameters::yarn(4.0).with_original_max_position_embeddings(4096);
+    for scaling in [llama3, json!({"type": "linear", "factor": 8})] {
+        let config = read(&stretched(scaling));
+        let outcome = config.clone().with_parameters(RopeParameters::yarn(4.0));
+        assert_refused(outcome, &["with_original_max_position_embeddings"]);
+        assert_same_rotation(&over(config, yarn.clone()), &over(llama(), yarn.clone()));
     }
 }
 
@@ -62,7 +91,7 @@ fn the_softmax_correction_goes_with_yarn() {
     let yarn = json!({"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1});
     for file in [
         model("deepseek_v3", json!({"rope_scaling": yarn})),
-        model("mistral4", json!({})),
+        model("kimi_k2", json!({"rope_parameters": yarn})),
     ] {
         for parameters in [RopeParameters::ntk(2.0), RopeParameters::linear(2.0)] {
             assert_eq!(
@@ -76,41 +105,60 @@ fn the_softmax_correction_goes_with_yarn() {
 }
 
 #[test]
-fn a_misspelt_layer_type_changes_nothing_and_is_noted() {
+fn an_override_that_changes_nothing_is_an_error() {
     let linear = Some(RopeParameters::linear(2.0));
+    let parsed = |json: &str| json.parse::<RopeParameters>().unwrap();
+    let gemma = read(&model("gemma3_text", json!({})));
+    let all_sliding = read(&model("gemma3_text", json!({"num_hidden_layers": 2})));
     let cases = [
-        (for_type("ful_attention", linear.clone()), "ful_attention"),
-        (for_type("ful_attention", None), "ful_attention"),
-        (r#"{"rope_thta": null}"#.parse().unwrap(), "rope_thta"),
+        (
+            llama(),
+            for_type("ful_attention", linear.clone()),
+            "ful_attention",
+        ),
+        (
+            llama(),
+            for_type("sliding_attention", linear.clone()),
+            "with_layer_types",
+        ),
+        (llama(), for_type("ful_attention", None), "ful_attention"),
+        (llama(), parsed(r#"{"rope_thta": null}"#), "rope_thta"),
+        (
+            llama(),
+            parsed(r#"{"rope_thta": 5}"#),
+            "did you mean rope_theta?",
+        ),
+        (llama(), parsed(r#"{"factor": 2}"#), "state the rope_type"),
+        (
+            llama(),
+            RopeParameters::linear(2.0).with_betas(8.0, 1.0),
+            "beta_fast",
+        ),
+        (gemma.clone(), for_type("ful", None), "ful"),
+        (
+            gemma,
+            for_type("ful", linear.clone()),
+            "full_attention, sliding_attention",
+        ),
+        (
+            all_sliding,
+            for_type("full_attention", linear.clone()),
+            "the types are sliding_attention",
+        ),
     ];
-    for (parameters, key) in cases {
-        let config = over(llama(), parameters);
-        assert_eq!(config, llama());
-        assert_eq!(noted(&config, NoEffect), [key]);
+    for (config, parameters, words) in cases {
+        assert_refused(config.with_parameters(parameters), &["the override", words]);
     }
-    let gemma = over(
-        read(&model("gemma3_text", json!({}))),
-        for_type("ful", None),
-    );
-    assert_eq!(noted(&gemma, NoEffect), ["ful"]);
 
-    let spelt = over(llama(), for_type("full_attention", linear));
+    let spelt = over(llama(), for_type("full_attention", linear.clone()));
     assert_eq!(spelt.rope_type().unwrap(), "linear");
-}
-
-#[test]
-fn layer_types_may_be_named_before_they_are_given() {
-    let config = over(
-        llama(),
-        for_type("global", Some(RopeParameters::linear(2.0))),
-    );
-    let config = config.with_layer_types(&["local", "global"]).unwrap();
-    let types = ["local", "global"].map(|name| config.for_layer_type(name).unwrap());
+    let typed = llama().with_layer_types(&["local", "global"]).unwrap();
+    let typed = over(typed, for_type("global", linear));
+    let types = ["local", "global"].map(|name| typed.for_layer_type(name).unwrap());
     assert_eq!(
         types.each_ref().map(|part| part.rope_type().unwrap()),
         ["default", "linear"]
     );
-    assert_eq!(config.notes(), []);
 }
 
 #[test]
@@ -128,22 +176,23 @@ fn a_missing_length_names_the_call_that_states_it() {
 }
 
 #[test]
-fn a_strict_reader_refuses_what_has_no_effect() {
-    let strict = |keys| {
-        ConfigReader::new()
-            .strict()
-            .read_value(&model("smollm3", keys))
-    };
-    assert_refused(
-        strict(json!({"rope_thetta": 5})),
-        &["strict", "rope_thetta"],
-    );
-
-    // A reminder and a key that agrees are no faults.
-    let config = strict(json!({"rope_interleaved": false})).unwrap();
-    assert_eq!(noted(&config, Reminder), ["layer_types"]);
-    assert_refused(
-        config.with_parameters(for_type("ful", None)),
-        &["strict", "ful"],
-    );
+fn parameters_from_json_have_to_bring_their_base() {
+    let scaling = json!({"type": "linear", "factor": 2});
+    let deserialized: RopeParameters = serde_json::from_value(scaling.clone()).unwrap();
+    let parsed = scaling.to_string().parse().unwrap();
+    for parameters in [
+        deserialized.clone(),
+        parsed,
+        for_type("local", Some(deserialized)),
+    ] {
+        let outcome = RopeConfig::new(32, parameters.clone());
+        assert_refused(outcome, &["rope_theta", "with_theta"]);
+        let config = RopeConfig::new(32, parameters.with_theta(5e5)).unwrap();
+        assert_eq!(
+            (config.theta().unwrap(), config.rope_type().unwrap()),
+            (5e5, "linear")
+        );
+    }
+    let nested = r#"{"local": {"rope_theta": 7}, "global": null}"#.parse().unwrap();
+    assert_eq!(RopeConfig::new(32, nested).unwrap().theta().unwrap(), 7.0);
 }

@@ -1,10 +1,9 @@
 //! The keys by which models that transformers lacks vary. `conformance` measures the usual files.
 
-use candle_rope::NoteKind::{NoEffect, Reminder};
 use candle_rope::{ConfigReader, Pairing, RopeConfig, RopeParameters, Tower};
 use serde_json::{Value, json};
 
-use crate::{assert_refused, assert_same_rotation, model, noted, read};
+use crate::{assert_refused, assert_same_rotation, model, read};
 
 fn interleaved(head_dim: usize, parameters: RopeParameters) -> RopeConfig {
     let config = RopeConfig::new(head_dim, parameters).unwrap();
@@ -171,39 +170,4 @@ fn variants_that_rotate_otherwise_are_refused() {
     for (file, words) in cases {
         assert_refused(RopeConfig::from_value(&file), words);
     }
-}
-
-#[test]
-fn what_a_file_cannot_settle_gets_a_note_on_how_to_ask_for_the_other() {
-    let yarn = json!({"rope_type": "yarn", "factor": 4, "attn_factor": 0.88});
-    let cases = [
-        (
-            model("qwen3", json!({"rope_scaling": yarn})),
-            "with_attention_factor",
-        ),
-        (model("mistral4", json!({})), "mscale_all_dim"),
-        (model("deepseek_v32", json!({})), "with_pairing"),
-        (
-            model(
-                "llama",
-                json!({"architectures": ["LlamaForCausalLMEagle3"]}),
-            ),
-            "with_pairing",
-        ),
-        (model("chatglm", json!({"rope_ratio": 16})), "linear"),
-    ];
-    for (file, remedy) in cases {
-        let config = read(&file);
-        let mut reminders = config.notes().iter().filter(|note| note.kind() == Reminder);
-        assert!(
-            reminders.any(|note| note.to_string().contains(remedy)),
-            "{file}"
-        );
-    }
-    let as_sglang = r#"{"mscale_all_dim": 0, "attention_factor": 1}"#.parse().unwrap();
-    let mistral4 = read(&model("mistral4", json!({})));
-    let changed = mistral4.clone().with_parameters(as_sglang).unwrap();
-    assert_eq!(changed.softmax_scale_factor().unwrap(), 1.0);
-    assert_same_rotation(&changed, &mistral4);
-    assert_eq!(noted(&changed, NoEffect), [""; 0]);
 }

@@ -110,11 +110,11 @@ fn a_model_without_text_gives_its_vision_tower() {
 
 #[test]
 fn an_unknown_model_is_told_what_to_find_out_and_no_model_to_try() {
-    let siglip = json!({"model_type": "siglip_vision_model"});
+    let unknown = json!({"model_type": "my_vision_model"});
     for tower in [Tower::Text, Tower::Vision] {
         let error = ConfigReader::new()
             .tower(tower)
-            .read_value(&siglip)
+            .read_value(&unknown)
             .unwrap_err()
             .to_string();
         let message = error.lines().next().unwrap();

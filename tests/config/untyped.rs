@@ -1,4 +1,4 @@
-//! A file without a `model_type` is a Llama only if nothing in it says otherwise.
+//! A file without a `model_type` is a Llama only if it names Llama's class, or no model at all.
 
 use candle_rope::{ConfigReader, NoteKind, Pairing, RopeConfig};
 use serde_json::{Value, json};
@@ -14,17 +14,17 @@ fn sized(mut keys: Value) -> Value {
 fn files_that_fit_a_llama_are_read_as_one() {
     let files = [
         json!({"head_dim": 64}),
-        json!({"head_dim": 64, "my_key": 1}),
-        json!({"head_dim": 64, "architectures": ["MyModel"], "rope_theta": 1e4}),
-        sized(json!({"type_vocab_size": 1, "rotary_emb_base": 1e4})),
+        json!({"head_dim": 64, "_comment": 1, "max_position_embeddings": 8, "num_hidden_layers": 2}),
+        sized(
+            json!({"architectures": ["LlamaForCausalLM"], "vocab_size": 9, "attention_bias": true}),
+        ),
         json!({"head_dim": 64, "architectures": ["Qwen2ForCausalLM"]}),
         json!({"head_dim": 64, "architectures": ["FalconForCausalLM"]}),
-        json!({"head_dim": 64, "architectures": 7}),
         json!({"n_embd": 128, "n_head": 2, "rotary_emb_base": 1e4, "architectures": ["LlamaModel"]}),
         sized(
             json!({"kv_channels": 64, "rope_interleaved": false, "use_rope": true, "alibi": false}),
         ),
-        sized(json!({"d_model": 128, "n_layers": 32, "vision_config": {"hidden_size": 8}})),
+        sized(json!({"d_model": 128, "n_layers": 32})),
     ];
     let llama = read(&json!({"model_type": "llama", "head_dim": 64}));
     for file in files {
@@ -36,13 +36,25 @@ fn files_that_fit_a_llama_are_read_as_one() {
         assert_eq!(config.pairing().unwrap(), Pairing::HalfSplit);
         assert_eq!(noted(&config, NoteKind::NoEffect), [""; 0], "{file}");
     }
-    let no_sizes = read(&json!({"rope_theta": 5e5, "vocab_size": 9}));
+    let no_sizes = read(&json!({"rope_theta": 5e5}));
     assert_eq!(no_sizes.head_dim().unwrap(), 128);
 }
 
 #[test]
 fn whatever_says_otherwise_is_refused_and_named() {
     let cases = [
+        (
+            sized(json!({"rope_theta": 1e4, "vocab_size": 9})),
+            "vocab_size = 9",
+        ),
+        (
+            sized(json!({"rope_theta": 1e4, "architectures": ["MyModel"]})),
+            "architectures",
+        ),
+        (
+            json!({"text_config": sized(json!({"rope_theta": 1e4, "use_bias": false}))}),
+            "text_config.use_bias",
+        ),
         (
             sized(json!({"_class_name": "MyDiT"})),
             "_class_name \"MyDiT\"",
@@ -70,10 +82,7 @@ fn whatever_says_otherwise_is_refused_and_named() {
             sized(json!({"position_embedding_type": "absolute"})),
             "position_embedding_type",
         ),
-        (
-            sized(json!({"a": [{"b": {"rope_theta": 5}}]})),
-            "a[0].b.rope_theta = 5",
-        ),
+        (sized(json!({"a": [{"b": {"rope_theta": 5}}]})), "a = ["),
         (
             json!({"dim": 64, "n_heads": 2, "use_hf_rope": true}),
             "use_hf_rope = true",
@@ -91,10 +100,7 @@ fn whatever_says_otherwise_is_refused_and_named() {
             json!({"d_model": 4096, "rope_theta": 5}),
             "hidden_size is missing",
         ),
-        (
-            json!({"rope_theta": 5, "width": 512}),
-            "width is not a key of Llama's",
-        ),
+        (json!({"rope_theta": 5, "width": 512}), "width = 512"),
         (json!({"model": {"hidden_size": 8}}), "model.hidden_size"),
         (
             sized(json!({"architectures": ["MyModel"]})),
@@ -139,7 +145,7 @@ fn whatever_says_otherwise_is_refused_and_named() {
             sized(
                 json!({"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "rope_theta": 1e4}),
             ),
-            "layer_types",
+            "sliding_window",
         ),
         (json!({"n_embd": 768, "n_head": 12}), "n_embd = 768"),
         (

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
-use candle_rope::{Direction, LayerEmbeddings, NoteKind, RopeConfig};
+use candle_rope::{ConfigReader, Direction, LayerEmbeddings, NoteKind, Pairing, RopeConfig};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -54,10 +54,36 @@ fn read_probes(path: &Path) -> Vec<Probe> {
         .collect()
 }
 
+/// Makes each choice that a file leaves open as transformers makes it.
+fn read_as_transformers(file: &Value) -> candle_rope::Result<RopeConfig> {
+    let (mut file, reader) = (file.clone(), ConfigReader::new());
+    let model_type = file["model_type"].as_str().unwrap_or_default().to_owned();
+    let reader = match model_type.as_str() {
+        "csm" | "csm_depth_decoder_model" => reader.pairing(Pairing::HalfSplit),
+        "mistral4" => reader.softmax_scale_factor(1.0),
+        "mistral_large4" | "mistral_large4_text" => {
+            let channels = file.get("text_config").unwrap_or(&file)["qk_rope_head_dim"].as_u64().unwrap_or(64);
+            reader.learned_alpha(&vec![0.0; channels as usize / 2])
+        }
+        "step3p5" | "step3p7" => {
+            let tower = match model_type.as_str() {
+                "step3p7" => &mut file["text_config"],
+                _ => &mut file,
+            };
+            if tower["rope_theta"].is_null() && tower["rope_parameters"].is_null() {
+                tower["rope_theta"] = json!(1e4);
+            }
+            reader
+        }
+        _ => reader,
+    };
+    reader.read_value(&file)
+}
+
 fn check_probes(keep: impl Fn(&Probe) -> bool, check: impl Fn(&Probe, &RopeConfig) -> Result<()>) {
     let mut probes = read_probes(&common::fixtures().join("families.jsonl"));
     probes.retain(keep);
-    let check = |probe: &Probe| check(probe, &RopeConfig::from_json(probe.config.to_string())?);
+    let check = |probe: &Probe| check(probe, &read_as_transformers(&probe.config)?);
     check_all(&probes, |probe| probe.config.to_string(), check);
 }
 
@@ -66,27 +92,48 @@ fn omitted_keys_take_the_defaults_of_the_family() {
     check_probes(|probe| !probe.rotations.is_empty(), check_rotations);
 }
 
+/// Why the crate refuses a config that transformers runs. Any other refusal fails the test.
+const REFUSALS: &[&str] = &[
+];
+
 /// `scripts/fixtures/rope_mutations.py --compare` runs this on more configs.
 #[test]
 fn mutated_configs_match_or_say_why() {
     let path = std::env::var_os("ROPE_MUTATIONS").map(PathBuf::from);
     let probes = read_probes(&path.unwrap_or(common::fixtures().join("mutations.jsonl")));
-    let matched = std::cell::Cell::new(0);
-    let check = |probe: &Probe| {
-        let Ok(config) = RopeConfig::from_value(&probe.config) else {
-            return Ok(());
-        };
-        let mut kinds = config.notes().iter().map(|note| note.kind());
-        match check_rotations(probe, &config) {
-            Ok(()) => matched.set(matched.get() + 1),
-            Err(why) => ensure!(kinds.any(|kind| kind != NoteKind::Reminder), "{why:#}"),
+    let check = |probe: &Probe| match read_as_transformers(&probe.config) {
+        Ok(config) if check_rotations(probe, &config).is_ok() => Ok(()),
+        Ok(config) => check_without_departures(probe, &config),
+        Err(error) => {
+            let is_listed = REFUSALS.iter().any(|why| error.to_string().contains(why));
+            ensure!(is_listed, error);
+            Ok(())
         }
-        Ok(())
     };
     check_all(&probes, |probe| probe.config.to_string(), check);
-    let (matched, all) = (matched.get(), probes.len());
-    println!("{matched} of {all} match, and the rest have a note or an error");
-    assert!(4 * matched >= 3 * all, "only {matched} of {all} match");
+}
+
+/// A departure excuses only the difference that its key makes. Without the keys that transformers
+/// is said to ignore, the rotation has to be that of transformers.
+fn check_without_departures(probe: &Probe, config: &RopeConfig) -> Result<()> {
+    let (mut file, mut config) = (probe.config.clone(), config.clone());
+    loop {
+        let before = file.clone();
+        for note in config.notes().iter().filter(|note| note.kind() == NoteKind::Departure) {
+            let (outer, key) = note.key().rsplit_once('.').unwrap_or(("", note.key()));
+            let object = outer.split_terminator('.').fold(&mut file, |object, key| &mut object[key]);
+            match object.get(key) {
+                // transformers reads a null switch as false.
+                Some(Value::Null) => object[key] = json!(false),
+                _ => drop(object.as_object_mut().and_then(|object| object.remove(key))),
+            }
+        }
+        config = read_as_transformers(&file).with_context(|| format!("as {file}"))?;
+        let outcome = check_rotations(probe, &config);
+        if outcome.is_ok() || file == before {
+            return outcome.with_context(|| format!("as {file}"));
+        }
+    }
 }
 
 #[test]
@@ -109,7 +156,7 @@ fn each_layer_rotates_as_in_a_running_model() {
     let check = |probe: &Probe, config: &RopeConfig| {
         let expected = probe.second_frequency_of_layer.as_ref().unwrap();
         // A short context keeps the caches small.
-        let config = config.clone().with_max_position_embeddings(8)?;
+        let (config, _) = config.clone().with_max_position_embeddings(8)?.take_query_scale()?;
         let layers = LayerEmbeddings::new(&config, &Device::Cpu)?;
         ensure_equal("the layer count", layers.iter().len(), expected.len())?;
         for (index, (ours, theirs)) in layers.iter().zip(expected).enumerate() {

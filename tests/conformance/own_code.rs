@@ -1,10 +1,10 @@
 //! Models and formats that transformers lacks, against what their own code computes.
 //!
-//! Each line of the fixture was measured by turning unit vectors in the code that its `evidence`
+//! Each line of `own_code.jsonl` was measured by turning unit vectors in the code that its `evidence`
 //! names.
 
 use anyhow::{Result, ensure};
-use candle_rope::RopeConfig;
+use candle_rope::{ConfigReader, RopeConfig, Tower};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -14,6 +14,7 @@ use crate::{check_all, common, ensure_close, ensure_equal};
 struct Case {
     name: String,
     config: Value,
+    tower: Option<String>,
     #[serde(flatten)]
     answer: Answer,
 }
@@ -42,12 +43,28 @@ struct Rotation {
 
 #[test]
 fn each_model_rotates_as_in_its_own_code() {
-    let lines = std::fs::read_to_string(common::fixtures().join("own_code.jsonl")).unwrap();
+    check_fixture("own_code.jsonl");
+}
+
+#[test]
+fn files_that_transformers_misreads_rotate_as_they_were_trained() {
+    check_fixture("defaults.jsonl");
+}
+
+fn read(case: &Case) -> candle_rope::Result<RopeConfig> {
+    match case.tower.as_deref() {
+        Some("vision") => ConfigReader::new().tower(Tower::Vision).read_value(&case.config),
+        _ => RopeConfig::from_value(&case.config),
+    }
+}
+
+fn check_fixture(name: &str) {
+    let lines = std::fs::read_to_string(common::fixtures().join(name)).unwrap();
     let cases = lines
         .lines()
         .map(|line| serde_json::from_str(line).unwrap());
     let cases: Vec<Case> = cases.collect();
-    let check = |case: &Case| match (&case.answer, RopeConfig::from_value(&case.config)) {
+    let check = |case: &Case| match (&case.answer, read(case)) {
         (Answer::Rotated(expected), config) => check_rotation(config?, expected),
         (Answer::Refused { error_mentions }, outcome) => {
             let is_refused = outcome.is_err_and(|e| e.to_string().contains(error_mentions));

@@ -212,11 +212,11 @@ fn the_table_agrees_with_the_census() -> Result<()> {
         let config = Gguf::new(name, keys)
             .with_factors("rope_freqs", &[4.; 4])
             .read();
-        if unrotated == "all" || matches!(name, "dflash" | "sensenova_u1") {
-            let remedy = if name == "clip" {
-                "config.json"
-            } else {
-                "ConfigReader::pairing"
+        if unrotated == "all" || name == "sensenova_u1" {
+            let remedy = match name {
+                "clip" => "config.json",
+                "gptj" | "sensenova_u1" => "ConfigReader::pairing",
+                _ => "has no RoPE",
             };
             assert_refused(config, &[name, remedy]);
             assert!(!RopeConfig::supports_gguf_architecture(name));

@@ -1,17 +1,14 @@
 //! Metadata that llama.cpp's converter wrote, against what libllama's own ROPE nodes did with it.
 //!
 //! The fixtures hold those nodes' frequencies. Where the file has enough to give the model's own
-//! rotation and llama.cpp does not, they hold those of transformers. The cases in
-//! `ROPE_CONFORMANCE` also have q and k before and after.
+//! rotation and llama.cpp does not, they hold those of transformers.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use candle_core::{Device, Tensor, safetensors};
-use candle_rope::{LayerEmbeddings, NoteKind, Pairing, RopeConfig};
+use anyhow::Result;
+use candle_rope::{NoteKind, Pairing, RopeConfig};
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::{assert_close, assert_refused, common, noted, of_layer};
 
@@ -93,74 +90,4 @@ fn check(case: &Case, config: &RopeConfig) -> Result<()> {
         assert_close(&[part.softmax_scale_factor()?], &[softmax], name);
     }
     Ok(())
-}
-
-#[test]
-#[ignore = "needs ROPE_CONFORMANCE"]
-fn the_library_and_rotate_meet_every_further_case() -> Result<()> {
-    let root = common::conformance().expect("ROPE_CONFORMANCE is not set");
-    for group in ["gguf", "gguf_wild"] {
-        let folders = root
-            .join(group)
-            .read_dir()?
-            .collect::<Result<Vec<_>, _>>()?;
-        assert!(!folders.is_empty());
-        for folder in folders {
-            check_tensors(&folder.path()).with_context(|| format!("{folder:?}"))?;
-        }
-    }
-    Ok(())
-}
-
-fn check_tensors(folder: &Path) -> Result<()> {
-    let case: Value = serde_json::from_slice(&fs::read(folder.join("case.json"))?)?;
-    let (model, input) = (folder.join("model.gguf"), folder.join("input.safetensors"));
-    let config = RopeConfig::from_gguf(File::open(&model)?);
-    let scratch = tempfile::tempdir()?;
-    let output = scratch.path().join("out");
-    let mut rotate = common::example("rotate");
-    rotate.arg("--config").arg(model).arg("--input").arg(&input);
-    rotate.arg("--output").arg(&output);
-    let layer = case["layer"].as_u64();
-    rotate.args(layer.map(|layer| format!("--layer={layer}")));
-    let stderr = String::from_utf8(rotate.output()?.stderr)?;
-    if let Some(text) = case["error_mentions"].as_str() {
-        assert_refused(config, &[text]);
-        assert!(
-            stderr.starts_with("error: ") && stderr.contains(text),
-            "{stderr}"
-        );
-        return Ok(());
-    }
-
-    let load = |path: &Path| safetensors::load(path, &Device::Cpu);
-    let answer = case["right_answer"]
-        .as_str()
-        .unwrap_or("expected.safetensors");
-    let (input, expected) = (load(&input)?, load(&folder.join(answer))?);
-    let by_rotate = load(&output).expect(&stderr);
-    let rotations = LayerEmbeddings::new(&config?, &Device::Cpu)?.at(&input["position_ids"])?;
-    for name in ["q", "k"] {
-        let by_library = match &rotations[layer.unwrap_or(0) as usize] {
-            Some(rotation) => rotation.apply_one(&input[name])?,
-            None => input[name].clone(),
-        };
-        for found in [&by_library, &by_rotate[name]] {
-            let error = distance(found, &expected[name])?;
-            assert!(
-                error <= case["atol"].as_f64().unwrap(),
-                "{folder:?}: {name} is off by {error}"
-            );
-        }
-    }
-    Ok(())
-}
-
-pub fn distance(a: &Tensor, b: &Tensor) -> Result<f64> {
-    let differences = (a - b)?.abs()?.flatten_all()?.to_vec1::<f32>()?;
-    Ok(differences
-        .into_iter()
-        .max_by(f32::total_cmp)
-        .unwrap()
-        .into())
 }

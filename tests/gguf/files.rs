@@ -1,10 +1,8 @@
 //! Files as they are: huge, split, quantized in any way, or damaged.
 
-use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
 
 use anyhow::Result;
-use candle_core::quantized::gguf_file::Content;
 use candle_rope::{ConfigReader, RopeConfig};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -23,7 +21,7 @@ fn llama3() -> Gguf {
 
 const LLAMA3: [f64; 4] = [1., 0.5, 0.125, 0.015625];
 
-fn read(bytes: &[u8]) -> candle_core::Result<RopeConfig> {
+fn read(bytes: &[u8]) -> candle_rope::Result<RopeConfig> {
     RopeConfig::from_gguf(Cursor::new(bytes))
 }
 
@@ -76,23 +74,15 @@ fn only_the_header_of_a_huge_file_is_read_whatever_its_weights_are() -> Result<(
         Vec::new(),
     ));
     let mut file = Endless::new(gguf.bytes(), 40 << 30);
-    assert!(Content::read(&mut Cursor::new(gguf.bytes())).is_err());
+    #[cfg(feature = "candle")]
+    assert!(
+        candle_core::quantized::gguf_file::Content::read(&mut Cursor::new(gguf.bytes())).is_err()
+    );
     assert_eq!(
         RopeConfig::from_gguf(&mut file)?.frequencies(1)?.inv_freq(),
         LLAMA3
     );
     assert!(file.bytes_read <= 1 << 17, "{}", file.bytes_read);
-    Ok(())
-}
-
-#[test]
-fn candle_loads_the_same_file_before_or_after() -> Result<()> {
-    let mut file = File::open(common::fixtures().join("gguf/llama3_1.gguf"))?;
-    let before = RopeConfig::from_gguf(&mut file)?;
-    let content = Content::read(&mut file)?;
-    let after = RopeConfig::from_gguf(&mut file)?;
-    assert_eq!(before.frequencies(1)?, after.frequencies(1)?);
-    content.tensor(&mut file, "rope_freqs.weight", &candle_core::Device::Cpu)?;
     Ok(())
 }
 

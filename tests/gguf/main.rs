@@ -1,4 +1,4 @@
-//! `RopeConfig` from GGUF files, through the library and through `rotate` and `inspect`.
+//! `RopeConfig` from GGUF files, through the library and through `rotate`.
 
 mod architectures;
 mod cases;
@@ -7,7 +7,9 @@ mod common;
 mod files;
 mod overrides;
 mod published;
-mod tools;
+mod scales;
+#[cfg(feature = "candle")]
+mod tensors;
 mod values;
 mod writer;
 

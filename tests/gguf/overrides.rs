@@ -75,9 +75,8 @@ fn layer_types_take_their_own_parameters() -> Result<()> {
         with(of_type("sliding_attention", None))?.rotated_layers(),
         [5, 11]
     );
-    let misspelt = with(of_type("ful_attention", Some(linear())))?;
-    assert_eq!(fastest(&misspelt), [1.0, 1.0]);
-    assert!(noted(&misspelt, NoteKind::NoEffect).contains(&"ful_attention.factor"));
+    let misspelt = with(of_type("ful_attention", Some(linear())));
+    assert_refused(misspelt, &["ful_attention", "full_attention, sliding_attention"]);
 
     let retyped = config
         .clone()

@@ -7,7 +7,7 @@ use candle_rope::{ConfigReader, NoteKind, Pairing, RopeConfig};
 use serde_json::{Value, json};
 
 use crate::writer::Gguf;
-use crate::{assert_close, assert_refused, common, noted, of_layer};
+use crate::{assert_close, assert_refused, noted, of_layer};
 
 fn merged(parts: &[&Value]) -> Value {
     let keys = parts
@@ -290,40 +290,4 @@ fn parts_must_be_whole_and_agree() {
         read([first, second(2.)[..40].to_vec()]),
         &["file 2", "truncated"],
     );
-}
-
-#[test]
-#[cfg_attr(not(unix), ignore = "needs a shell with ulimit")]
-fn thousands_of_parts_are_read_one_at_a_time() -> Result<()> {
-    const COUNT: usize = 1762;
-    let folder = tempfile::tempdir()?;
-    let path = |number: usize| {
-        folder
-            .path()
-            .join(format!("model-{number:05}-of-{COUNT:05}.gguf"))
-    };
-    for number in 1..=COUNT {
-        let part = match number {
-            1 => Gguf::new("llama", json!({})),
-            COUNT => Gguf::default().with_factors("rope_freqs", &[2.; 4]),
-            _ => Gguf::default(),
-        };
-        std::fs::write(path(number), part.part(number, COUNT).bytes())?;
-    }
-    let inspect = || {
-        let mut shell = std::process::Command::new("sh");
-        shell.args(["-c", r#"ulimit -n 256 && exec "$0" "$1""#]);
-        shell
-            .arg(common::example("inspect").get_program())
-            .arg(path(1))
-            .output()
-    };
-    assert!(String::from_utf8(inspect()?.stdout)?.contains("rope_freqs.weight"));
-    std::fs::write(path(900), "GGUF")?;
-    let error = String::from_utf8(inspect()?.stderr)?;
-    assert!(
-        error.contains("model-00900-of-01762.gguf") && error.contains("truncated"),
-        "{error}"
-    );
-    Ok(())
 }

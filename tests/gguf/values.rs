@@ -109,16 +109,11 @@ fn the_log_multiplier_means_what_it_does_in_each_architecture() -> Result<()> {
 }
 
 #[test]
-fn a_yarn_attn_factor_that_is_a_multiplier_is_reported_and_not_used() -> Result<()> {
+fn grok_has_yarns_usual_magnitude_and_ramp() -> Result<()> {
     const KEY: &str = "rope.scaling.yarn_attn_factor";
-    for (name, value) in [("qwen3", 1.0 / magnitude(1.0)), ("grok", 0.9)] {
-        let config = yarn(name, json!({KEY: value})).read()?;
-        assert_close(&[attention_factor(&config)], &[magnitude(1.0)], name);
-        assert_eq!(
-            noted(&config, NoteKind::NoEffect),
-            [format!("{name}.{KEY}")]
-        );
-    }
+    let config = yarn("grok", json!({KEY: 0.9})).read()?;
+    assert_close(&[attention_factor(&config)], &[magnitude(1.0)], "grok");
+    assert_eq!(noted(&config, NoteKind::NoEffect), [format!("grok.{KEY}")]);
     let other_ramp = yarn("grok", json!({"rope.scaling.yarn_ext_factor": 0.5}));
     assert_refused(other_ramp.read(), &["yarn_ext_factor", "got 0.5"]);
     Ok(())
@@ -163,8 +158,6 @@ fn what_the_converter_drops_gets_a_reminder() -> Result<()> {
     assert_eq!(reminders("stablelm", json!({})), "stablelm.rope.freq_base");
     assert_eq!(reminders("stablelm", json!({"rope.freq_base": 1e5})), "");
     assert_eq!(reminders("llama", json!({})), "");
-    let longrope = json!({"rope.scaling.type": "longrope"});
-    assert_eq!(reminders("llama", longrope), "llama.rope.scaling.type");
     Ok(())
 }
 

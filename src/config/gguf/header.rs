@@ -55,7 +55,7 @@ impl Header {
 
 /// Whether a key can matter to the rotation. Its architecture may not be known yet.
 fn is_wanted(key: &str) -> bool {
-    const WORDS: [&str; 7] = [
+    const WORDS: [&str; 8] = [
         "rope",
         "attention.",
         "_count",
@@ -63,6 +63,7 @@ fn is_wanted(key: &str) -> bool {
         "layer",
         "interval",
         "mm.",
+        "hyper_connection.",
     ];
     match key.split_once('.') {
         Some(("general", name)) => matches!(name, "architecture" | "alignment" | "type"),
@@ -154,7 +155,7 @@ impl<R: Read + Seek> Bytes<R> {
             kept_bytes += self.position - start;
             if kept_bytes > MAX_KEPT_BYTES {
                 bail!(
-                    "the keys that describe the model may take {MAX_KEPT_BYTES} bytes, got \
+                    Limit: "the keys that describe the model may take {MAX_KEPT_BYTES} bytes, got \
                      {kept_bytes} at {name}"
                 )
             }

@@ -57,6 +57,11 @@ impl<'a> Classes<'a> {
             // Parameters by type say nothing about a layer without one.
             layers.clear();
         }
+        if layers.is_empty() && !added.is_empty() {
+            let overrides = config.overrides.parameters.section();
+            let nulls = overrides.object.keys().filter(|key| overrides.is_null(key) && !is_parameter(key));
+            added.extend(nulls.map(String::as_str));
+        }
         declared.extend(added);
         all.refuse_misspelt_types(&layers)?;
         all.layer_count = Some(layers.len()).filter(|&count| count > 0);

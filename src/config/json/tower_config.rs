@@ -98,6 +98,9 @@ impl<'a> TowerConfig<'a> {
                     }
                 }
                 Then::Scale(parameters) => self.own_scaling = Some((field, parameters)),
+                Then::NoRope(reason) => {
+                    bail!(NoRotation: "{} = {} means that there is no RoPE: {reason}", field.path, quote(&field.value))
+                }
                 Then::Refuse(reason) if field.value.is_null() => {
                     bail!(
                         Unsupported: "{} is missing, which is not supported: {reason}",

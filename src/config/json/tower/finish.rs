@@ -153,8 +153,9 @@ impl<'a> Search<'a, '_> {
             is_about_rope(key)
                 || (key == "position_embedding_type" && field.text().is_ok_and(is_about_rope))
         });
-        if lists(models::WITHOUT_ROPE, &name) && !mentions_rope && self.overrides.pairing.is_none()
-        {
+        let is_listed =
+            lists(models::WITHOUT_ROPE, &name) || lists(models::diffusion::WITHOUT_ROPE, &name);
+        if is_listed && !mentions_rope && self.overrides.pairing.is_none() {
             bail!(NoRotation: "{path} \"{name}\" does not use RoPE")
         }
         if !self.sizes_heads(&models::STATED) {
