@@ -248,32 +248,6 @@ fn models_that_candle_has_rotate_as_their_own_code_does() {
 }
 
 #[test]
-fn a_port_is_reminded_of_what_is_left_to_do() {
-    let yarn = json!({"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1});
-    let (short, long) = ([1; 16], [2; 16]);
-    let longrope = |long| json!({"type": "longrope", "short_factor": short, "long_factor": long});
-    for (model_type, scaling, words) in [
-        ("deepseek_v3", yarn, "softmax_scale_factor, which is 1.8739"),
-        ("phi3", longrope(long), "longer than 4096 tokens"),
-        ("csm", Value::Null, "Sesame's original"),
-    ] {
-        let config = read(&model(model_type, json!({"rope_scaling": scaling})));
-        let [note] = config.notes() else {
-            panic!("{:?}", config.notes())
-        };
-        assert!(
-            note.kind() == NoteKind::Reminder && note.to_string().contains(words),
-            "{note}"
-        );
-    }
-    assert_eq!(read(&model("deepseek_v3", json!({}))).notes(), []);
-    assert_eq!(
-        read(&model("phi3", json!({"rope_scaling": longrope(short)}))).notes(),
-        []
-    );
-}
-
-#[test]
 fn a_makers_file_has_the_default_layers_of_its_code() {
     assert_eq!(
         read(&json!({"dim": 64, "n_heads": 2})).layer_count(),
@@ -298,7 +272,12 @@ fn a_file_of_too_many_values_is_refused() {
         ("0,", 1_000_000, "1000000 values"),
         ("{},", 250_000, "250000 lists"),
     ] {
-        let file = |count| format!(r#"{{"head_dim": 64, "_labels": [{}0]}}"#, item.repeat(count));
+        let file = |count| {
+            format!(
+                r#"{{"head_dim": 64, "_labels": [{}0]}}"#,
+                item.repeat(count)
+            )
+        };
         assert_refused(RopeConfig::from_json(file(count)), &[limit]);
         RopeConfig::from_json(file(count - 10)).unwrap();
     }

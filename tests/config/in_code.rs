@@ -192,9 +192,9 @@ fn mrope_layouts_match_their_diagrams() {
     ];
     for (layout, section, axes, axis_count) in cases {
         let parameters = match RopeParameters::default().with_mrope_layout(layout) {
-    parameters if layout == MropeLayout::Alternating => parameters,
-    parameters => parameters.with_mrope_section(section),
-};
+            parameters if layout == MropeLayout::Alternating => parameters,
+            parameters => parameters.with_mrope_section(section),
+        };
         let frequencies = RopeConfig::new(16, parameters)
             .unwrap()
             .frequencies(1)

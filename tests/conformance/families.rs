@@ -58,11 +58,13 @@ fn read_probes(path: &Path) -> Vec<Probe> {
 fn read_as_transformers(file: &Value) -> candle_rope::Result<RopeConfig> {
     let (mut file, reader) = (file.clone(), ConfigReader::new());
     let model_type = file["model_type"].as_str().unwrap_or_default().to_owned();
-    let reader = match model_type.as_str() {
+    let mut reader = match model_type.as_str() {
         "csm" | "csm_depth_decoder_model" => reader.pairing(Pairing::HalfSplit),
         "mistral4" => reader.softmax_scale_factor(1.0),
         "mistral_large4" | "mistral_large4_text" => {
-            let channels = file.get("text_config").unwrap_or(&file)["qk_rope_head_dim"].as_u64().unwrap_or(64);
+            let channels = file.get("text_config").unwrap_or(&file)["qk_rope_head_dim"]
+                .as_u64()
+                .unwrap_or(64);
             reader.learned_alpha(&vec![0.0; channels as usize / 2])
         }
         "step3p5" | "step3p7" => {
@@ -77,7 +79,16 @@ fn read_as_transformers(file: &Value) -> candle_rope::Result<RopeConfig> {
         }
         _ => reader,
     };
-    reader.read_value(&file)
+    // transformers reads no key that the crate leaves unread, so each can be waved through.
+    loop {
+        let outcome = reader.read_value(&file);
+        let message = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        let advice = message.strip_suffix("\" to ConfigReader::ignore_key");
+        match advice.and_then(|advice| advice.rsplit('"').next()) {
+            Some(key) => reader = reader.ignore_key(key),
+            _ => return outcome,
+        }
+    }
 }
 
 fn check_probes(keep: impl Fn(&Probe) -> bool, check: impl Fn(&Probe, &RopeConfig) -> Result<()>) {
@@ -94,6 +105,14 @@ fn omitted_keys_take_the_defaults_of_the_family() {
 
 /// Why the crate refuses a config that transformers runs. Any other refusal fails the test.
 const REFUSALS: &[&str] = &[
+    // transformers drops these scalings in silence.
+    "no rope_type says how it scales",
+    "has no entry for the layer type",
+    // It never looks at the object that is incomplete or bad.
+    ", which is missing",
+    "factor must be a finite number above 0",
+    // It takes two sections, with which no model runs.
+    "must be three numbers of pairs",
 ];
 
 /// `scripts/fixtures/rope_mutations.py --compare` runs this on more configs.
@@ -119,12 +138,19 @@ fn check_without_departures(probe: &Probe, config: &RopeConfig) -> Result<()> {
     let (mut file, mut config) = (probe.config.clone(), config.clone());
     loop {
         let before = file.clone();
-        for note in config.notes().iter().filter(|note| note.kind() == NoteKind::Departure) {
+        for note in config
+            .notes()
+            .iter()
+            .filter(|note| note.kind() == NoteKind::Departure)
+        {
             let (outer, key) = note.key().rsplit_once('.').unwrap_or(("", note.key()));
-            let object = outer.split_terminator('.').fold(&mut file, |object, key| &mut object[key]);
+            let object = outer
+                .split_terminator('.')
+                .fold(&mut file, |object, key| &mut object[key]);
             match object.get(key) {
                 // transformers reads a null switch as false.
                 Some(Value::Null) => object[key] = json!(false),
+                _ if matches!(key, "type" | "rope_type") => object[key] = json!("default"),
                 _ => drop(object.as_object_mut().and_then(|object| object.remove(key))),
             }
         }
@@ -156,7 +182,10 @@ fn each_layer_rotates_as_in_a_running_model() {
     let check = |probe: &Probe, config: &RopeConfig| {
         let expected = probe.second_frequency_of_layer.as_ref().unwrap();
         // A short context keeps the caches small.
-        let (config, _) = config.clone().with_max_position_embeddings(8)?.take_query_scale()?;
+        let (config, _) = config
+            .clone()
+            .with_max_position_embeddings(8)?
+            .take_query_scale()?;
         let layers = LayerEmbeddings::new(&config, &Device::Cpu)?;
         ensure_equal("the layer count", layers.iter().len(), expected.len())?;
         for (index, (ours, theirs)) in layers.iter().zip(expected).enumerate() {

@@ -53,7 +53,9 @@ fn files_that_transformers_misreads_rotate_as_they_were_trained() {
 
 fn read(case: &Case) -> candle_rope::Result<RopeConfig> {
     match case.tower.as_deref() {
-        Some("vision") => ConfigReader::new().tower(Tower::Vision).read_value(&case.config),
+        Some("vision") => ConfigReader::new()
+            .tower(Tower::Vision)
+            .read_value(&case.config),
         _ => RopeConfig::from_value(&case.config),
     }
 }

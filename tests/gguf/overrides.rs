@@ -76,7 +76,10 @@ fn layer_types_take_their_own_parameters() -> Result<()> {
         [5, 11]
     );
     let misspelt = with(of_type("ful_attention", Some(linear())));
-    assert_refused(misspelt, &["ful_attention", "full_attention, sliding_attention"]);
+    assert_refused(
+        misspelt,
+        &["ful_attention", "full_attention, sliding_attention"],
+    );
 
     let retyped = config
         .clone()

@@ -59,7 +59,10 @@ impl<'a> Classes<'a> {
         }
         if layers.is_empty() && !added.is_empty() {
             let overrides = config.overrides.parameters.section();
-            let nulls = overrides.object.keys().filter(|key| overrides.is_null(key) && !is_parameter(key));
+            let nulls = overrides
+                .object
+                .keys()
+                .filter(|key| overrides.is_null(key) && !is_parameter(key));
             added.extend(nulls.map(String::as_str));
         }
         declared.extend(added);

@@ -6,6 +6,7 @@ use super::vocabulary::Topic;
 use crate::config::keys::{Key, PAIRING, PARTIAL, ROPE_TYPE, ROTARY_DIM, THETA};
 use crate::config::rope_types::RopeType;
 use crate::config::stated::Refusal;
+use crate::convention::Width;
 use crate::error::ErrorKind;
 use crate::models::{Family, Rotated};
 
@@ -45,6 +46,8 @@ pub fn contradiction(family: &Family, key: &str, topic: Topic, value: &Value) ->
             let call = "ConfigReader::parameters and RopeParameters::with_theta";
             Some(differs("base", call, &[THETA]))
         }
+        // In latent attention another key gives the width, and these describe other layers.
+        (Topic::Fraction | Topic::RotaryDim, _) if family.rules.width == Width::Whole => None,
         (Topic::Fraction | Topic::RotaryDim, _) if key != PARTIAL && !family.is_only_tower => {
             let call = "ConfigReader::parameters and RopeParameters::with_partial_rotary_factor";
             Some(differs("rotated width", call, &[PARTIAL, ROTARY_DIM]))
