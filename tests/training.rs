@@ -1,10 +1,14 @@
 //! A tiny model learns to repeat the previous token. Only the rotation tells it where that token is,
 //! and only q and k can act on that, so it succeeds only if gradients reach both through the op.
 
+use std::process::Command;
+
 use candle_core::{D, DType, Device, Result, Tensor, Var};
 use candle_nn::ops::{rms_norm_slow, softmax, softmax_last_dim};
 use candle_nn::{AdamW, Optimizer};
-use candle_rope::{HeadNorm, Operand, RopeConfig, RopeParameters, RotaryEmbedding, Rotation};
+use candle_rope::{
+    HeadNorm, Operand, Pairing, RopeConfig, RopeParameters, RotaryEmbedding, Rotation,
+};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -143,6 +147,59 @@ fn they_do_not_through_the_fused_ops_of_candle() -> Result<()> {
     for outcome in [train(CANDLE_NN, SOFTMAX)?, train(PLAIN, softmax_last_dim)?] {
         assert_eq!(outcome.q_and_k_moved, [false; 2]);
         assert!(outcome.loss > 1.5, "{}", outcome.loss);
+    }
+    Ok(())
+}
+
+/// Candle records the backward pass only under a variable of the environment, so this test runs
+/// again in a process of its own.
+#[test]
+fn second_derivatives_pass_through_a_norm_and_learned_angles() -> Result<()> {
+    const RECORD: &str = "CANDLE_GRAD_DO_NOT_DETACH";
+    if std::env::var_os(RECORD).is_none_or(|value| value != "1") {
+        let mut again = Command::new(std::env::current_exe()?);
+        let output = again.arg("second_derivatives").env(RECORD, "1").output()?;
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{report}");
+        return Ok(());
+    }
+    let wave = |from: f64, dims: &[usize]| {
+        let len = dims.iter().product::<usize>() as f64;
+        Tensor::arange(from, from + len, &Device::Cpu)?
+            .sqr()?
+            .sin()?
+            .reshape(dims)
+    };
+    // The squared length of the gradient of x, as in a gradient penalty.
+    let penalty = |[x, weight, angles]: &[Var; 3]| {
+        let rotation =
+            Rotation::from_cos_sin(&angles.cos()?, &angles.sin()?, 4, Pairing::HalfSplit)?;
+        let norm = HeadNorm::rms(weight, 0.1)?;
+        let [y] = rotation.run([Operand::rotated(x).with_norm(&norm)])?;
+        let gradients = (y * wave(50.0, x.dims())?)?.sum_all()?.backward()?;
+        gradients.get(x).unwrap().sqr()?.sum_all()
+    };
+    let var = |from, dims: &[usize]| Var::from_tensor(&wave(from, dims)?);
+    let variables = [
+        var(1.0, &[1, 2, 3, 4])?,
+        var(30.0, &[4])?,
+        var(40.0, &[3, 2])?,
+    ];
+    let gradients = penalty(&variables)?.backward()?;
+    for (i, variable) in variables.iter().enumerate() {
+        let direction = wave(80.0, variable.dims())?;
+        let at = |step: f64| {
+            let mut moved = variables.clone();
+            moved[i] = Var::from_tensor(&(variable.detach() + (&direction * step)?)?)?;
+            penalty(&moved)?.to_scalar::<f64>()
+        };
+        let slope = (at(1e-6)? - at(-1e-6)?) / 2e-6;
+        let found = (gradients.get(variable).unwrap() * &direction)?.sum_all()?;
+        let found = found.to_scalar::<f64>()?;
+        assert!(
+            (found - slope).abs() < 1e-6,
+            "variable {i}: {found} for {slope}"
+        );
     }
     Ok(())
 }
