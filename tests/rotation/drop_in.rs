@@ -224,8 +224,9 @@ fn cos_sin_gives_candle_nn_the_rotation_itself() -> Result<()> {
 #[test]
 fn cos_sin_is_a_copy_in_the_dtype_asked_for() -> Result<()> {
     let rope = embedding(DEFAULT, CPU)?;
-    let (rotation, before) = (rope.at(1..3)?, values(rope.cos()));
+    let rotation = rope.at(1..3)?;
     let (cos, sin) = rotation.cos_sin(DType::F32)?;
+    let before = values(&cos);
     assert_eq!(
         distance(
             &rotation.cos_sin(DType::BF16)?.0,
@@ -234,7 +235,7 @@ fn cos_sin_is_a_copy_in_the_dtype_asked_for() -> Result<()> {
         0.0
     );
     cos.slice_set(&sin, 0, 0)?;
-    assert_eq!(values(rope.cos()), before);
+    assert_eq!(values(&rope.at(1..3)?.cos_sin(DType::F32)?.0), before);
     assert_eq!(rope.shift(4)?.cos_sin(DType::F16)?.0.dims(), [1, PAIRS]);
     assert_eq!(rope.at(256..256)?.cos_sin(DType::F16)?.1.dims(), [0, PAIRS]);
     assert_refused(rotation.cos_sin(DType::I64), &["dtype", "I64"]);
