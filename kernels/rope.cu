@@ -18,7 +18,8 @@
 #define FULL(...) ENTRY(, __VA_ARGS__)
 
 // These GPUs hold eight blocks of 256 threads at once, if a thread has at most 32 registers.
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+// So does sm_100, but there that bound makes the kernels spill.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
 #define PLAIN(...) ENTRY(__launch_bounds__(256, 8), __VA_ARGS__)
 #else
 #define PLAIN FULL

@@ -6,7 +6,7 @@
 // none. It stops at a table that one thread's stream reads before another's has finished it.
 // Candle's own kernels are not here, so tests upload their inputs.
 //
-// It is an sm_90, or what STAND_IN_GPU says. Its driver is older than the toolkit, and so takes only
+// It is an sm_90, or what MOCK_GPU says. Its driver is older than the toolkit, and so takes only
 // machine code. An sm_990 is a GPU that NVRTC does not know, and takes only PTX.
 #include <dlfcn.h>
 #include <elf.h>
@@ -66,7 +66,7 @@ enum Status {
 };
 
 int architecture() {
-  const char* stated = getenv("STAND_IN_GPU");
+  const char* stated = getenv("MOCK_GPU");
   return stated ? atoi(stated) : 90;
 }
 

@@ -19,7 +19,7 @@
 // Ends the process, for a fault that a real device would not report but would get wrong.
 inline void require(bool condition, const char* fault) {
   if (condition) return;
-  fprintf(stderr, "stand-in: %s\n", fault);
+  fprintf(stderr, "mock: %s\n", fault);
   abort();
 }
 

@@ -5,8 +5,8 @@
 // the order that Metal promises for untracked buffers: a barrier within an encoder, and a fence
 // from one encoder to the next. Work counts as unfinished until someone waits for it.
 //
-// With STAND_IN_APPLE5 set, it is a GPU whose threads cannot shuffle, like a virtual machine's. The
-// text of STAND_IN_PLANTED_SOURCE is put at the end of the source, which a compiler then checks.
+// With MOCK_APPLE5 set, it is a GPU whose threads cannot shuffle, like a virtual machine's. The
+// text of MOCK_PLANTED_SOURCE is put at the end of the source, which a compiler then checks.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -24,7 +24,7 @@
 #include "../rope.metal"
 #undef kernel
 
-static bool is_apple5() { return getenv("STAND_IN_APPLE5"); }
+static bool is_apple5() { return getenv("MOCK_APPLE5"); }
 
 float metal::simd_shuffle_xor(float value, u16 distance) {
   require(!is_apple5(), "an Apple5 GPU cannot shuffle");
@@ -223,7 +223,7 @@ Object* with_text(const std::string& text) {
 // What the host's compiler has against the source at `path`.
 std::string compiler_errors(const std::string& path) {
   const std::string command =
-      "LD_PRELOAD= g++ -fsyntax-only -w -x c++ -D__METAL_VERSION__ -I" STAND_IN_FOLDER " '" + path +
+      "LD_PRELOAD= g++ -fsyntax-only -w -x c++ -D__METAL_VERSION__ -I" MOCK_FOLDER " '" + path +
       "' 2>&1";
   FILE* output = popen(command.c_str(), "r");
   std::string errors;
@@ -234,7 +234,7 @@ std::string compiler_errors(const std::string& path) {
 // The kernels are built in, so the source is only saved, for .ci/metal to check.
 Object* new_library(Object*, Selector, Object* source, Object* options, Object** error) {
   require(options && options->text == "precise", "fast math would drop NaN");
-  const char *path = getenv("ROPE_METAL_SOURCE"), *planted = getenv("STAND_IN_PLANTED_SOURCE");
+  const char *path = getenv("ROPE_METAL_SOURCE"), *planted = getenv("MOCK_PLANTED_SOURCE");
   const bool is_ours = source->text.find("ROPE_PRELUDE") != std::string::npos;
   if (!path || !is_ours) return new Object;
   std::ofstream(path) << source->text << (planted ? planted : "");

@@ -1,5 +1,5 @@
-// Passes calls on to a real NVRTC: the toolkit's, or the library that STAND_IN_NVRTC names. The text
-// of STAND_IN_PLANTED_SOURCE is put at the end of the source.
+// Passes calls on to a real NVRTC: the toolkit's, or the library that MOCK_NVRTC names. The text
+// of MOCK_PLANTED_SOURCE is put at the end of the source.
 #pragma once
 
 #include <dlfcn.h>
@@ -11,7 +11,7 @@
 // No function of NVRTC takes more than these six, and x86-64 lets it ignore those it lacks.
 inline int call_nvrtc(const char* name, void* a, const void* b, void* c, void* d, void* e, void* f) {
   static void* const library = [] {
-    const char* path = getenv("STAND_IN_NVRTC");
+    const char* path = getenv("MOCK_NVRTC");
     return dlopen(path ? path : "libnvrtc.so", RTLD_NOW);
   }();
   require(library, "NVRTC cannot be loaded");
@@ -36,7 +36,7 @@ PASSES_ON(nvrtcDestroyProgram)
 
 int nvrtcCreateProgram(void* program, const char* source, void* name, void* count, void* headers,
                        void* names) {
-  const char* planted = getenv("STAND_IN_PLANTED_SOURCE");
+  const char* planted = getenv("MOCK_PLANTED_SOURCE");
   const std::string whole = std::string(source) + (planted ? planted : "");
   return call_nvrtc(__func__, program, whole.c_str(), name, count, headers, names);
 }

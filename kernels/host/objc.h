@@ -103,7 +103,7 @@ void *_OBJC_CLASS_NSString[8], *_OBJC_CLASS_NSArray[8], *_OBJC_CLASS_MTLCompileO
     *_NSConcreteStackBlock[32];
 void* objc_getClass(const char*) { return _OBJC_CLASS_NSString; }
 void* object_getClass(void* object) { return object; }
-const char* class_getName(void*) { return "stand-in"; }
+const char* class_getName(void*) { return "mock"; }
 bool class_isMetaClass(void*) { return false; }
 
 Block* _Block_copy(Block* block) {

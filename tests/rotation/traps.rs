@@ -108,3 +108,22 @@ fn a_chunk_of_an_empty_batch_is_empty() -> Result<()> {
     assert_eq!(rotation.inverse().apply_one(&x)?.dims(), x.dims());
     Ok(())
 }
+
+/// The manual quotes these two errors.
+#[test]
+fn many_small_shifts_are_lost_in_bf16() -> Result<()> {
+    let rope = RotaryEmbedding::new(&RopeConfig::from_json(r#"{"head_dim": 128}"#)?, CPU)?;
+    let k = noise(&[1, 4, 2, 128], 1, CPU)?;
+    let wanted = rope.at(0..2)?.apply_one(&k)?;
+    let error = |shifts: i64| -> Result<f32> {
+        let keys = rope.at(1024..1026)?.apply_one(&k)?.to_dtype(DType::BF16)?;
+        let shift = rope.shift(-1024 / shifts)?;
+        (0..shifts).try_for_each(|_| shift.apply_one_in_place(&keys))?;
+        let squares = |x: &Tensor| x.sqr()?.sum_all()?.to_scalar::<f32>();
+        Ok((squares(&(keys.to_dtype(DType::F32)? - &wanted)?)? / squares(&wanted)?).sqrt())
+    };
+    let (many, one) = (error(1024)?, error(1)?);
+    assert!(many > 0.4 && one < 0.0026, "{many} and {one}");
+    eprintln!("MEASURED {many} {one}");
+    Ok(())
+}

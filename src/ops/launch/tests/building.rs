@@ -77,7 +77,7 @@ fn nvrtc_makes_machine_code_for_a_gpu_it_knows_and_ptx_for_a_later_one() -> Resu
 #[ignore = "writes machine code into ROPE_CUBIN_FOLDER, for .ci/cuda to inspect"]
 fn nvrtc_compiles_for_the_gpus_of_servers() -> Result<()> {
     let folder = std::path::PathBuf::from(std::env::var_os("ROPE_CUBIN_FOLDER").unwrap());
-    for architecture in [80, 90] {
+    for architecture in [80, 90, 100] {
         let groups = "F32_KERNELS BF16_KERNELS F16_KERNELS F64_KERNELS";
         let cubin = crate::ops::cuda::compile(architecture, groups)?.unwrap();
         assert!(cubin.starts_with(b"\x7fELF"));
