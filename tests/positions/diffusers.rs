@@ -22,7 +22,7 @@ struct Case {
     first_frame: Option<usize>,
     fps: Option<f32>,
     /// For a model that has no rule for ids.
-    ids: Option<Vec<Vec<i64>>>,
+    ids: Option<Vec<Vec<f32>>>,
     keys: Vec<Vec<f32>>,
     atol: f32,
 }
@@ -162,5 +162,18 @@ fn a_class_name_alone_gives_the_defaults_of_diffusers() -> Result<()> {
             Ok(())
         },
     );
+    Ok(())
+}
+
+#[test]
+fn each_other_denoiser_is_said_to_have_no_rotation() -> Result<()> {
+    let mut others = lines("diffusers/without_rope.jsonl")?;
+    // ACE-Step has a class of this name too, which is refused for a reason of its own.
+    others.retain(|config| class_of(config) != "Transformer2DModel");
+    check_all(others.iter().map(|config| (config, config)), |config| {
+        let error = RopeConfig::from_value(config).err().context("it is read")?;
+        ensure!(error.kind() == ErrorKind::NoRotation, error);
+        Ok(())
+    });
     Ok(())
 }
