@@ -1,12 +1,22 @@
-//! From a model's file to checked rotations, in one direction. No tensors.
+//! From a model's file to checked rotations. No tensors.
 //!
-//! | Step | Module | Turns | Into |
-//! |---|---|---|---|
-//! | gather | `json`, `gguf` | a file | `Stated`: every candidate value, for each class of layers |
-//! | choose | `resolve::choose` | that and the overrides | `Choices`: the value that counts for each key |
-//! | build | `resolve::build` | those values | a `Spec` |
+//! One value can be stated in several places, or nowhere, so reading has three steps:
 //!
-//! `request` runs the three. `stated` is the seam: nothing after it knows a file format or a model.
+//! ```text
+//! gather (json, gguf):  find the tower, and its model's row in `models`
+//!                       group the layers that rotate alike into classes
+//!                       for each class, list every candidate for every key, with its rank
+//!                       list the other keys that look as if they bear on the rotation
+//! for each class:
+//!     choose (resolve): add the overrides, and drop the keys of a rope type that they replace
+//!     build (resolve):  take the best candidate for each key that the rope type needs
+//! for each listed key that no class took:
+//!     accept it if it agrees with the result, refuse it if it may be meant, and else note it
+//! ```
+//!
+//! `request` runs them, and runs them afresh for each override. `stated` is the interface between
+//! the first step and the rest, which know no file format and no model. The files beside it hold
+//! what the steps share.
 
 mod document;
 mod field;

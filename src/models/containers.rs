@@ -54,10 +54,15 @@ const fn container(names: &'static str) -> Container {
 
 #[rustfmt::skip]
 impl Container {
+    /// Has this text tower, by default at `text_config`.
     pub const fn text(self, part: Part) -> Self { Self { text: Some(part.or_at("text_config")), ..self } }
+    /// Has this vision tower, by default at `vision_config`.
     pub const fn vision(self, part: Part) -> Self { Self { vision: Some(part.or_at("vision_config")), ..self } }
+    /// Has its text tower here in the files of its own code.
     pub const fn original_text(self, part: Part) -> Self { Self { original_text: Some(part), ..self } }
+    /// Numbers a prompt by this rule.
     pub const fn ids(self, rule: &'static Rule) -> Self { Self { ids: Some(Ids::Rule(rule)), ..self } }
+    /// Has no rule for ids, for this reason.
     pub const fn no_ids(self, reason: &'static str) -> Self { Self { ids: Some(Ids::Refused(reason)), ..self } }
 }
 
@@ -105,10 +110,15 @@ const fn typed_at(key: &'static str) -> Part {
 
 #[rustfmt::skip]
 impl Part {
+    /// Is under this key.
     pub const fn at(self, key: &'static str) -> Self { Self { key, ..self } }
+    /// Has this config in a file that lacks it.
     pub const fn when_absent(self, json: &'static str) -> Self { Self { defaults: json, ..self } }
+    /// The same, and it also fills the gaps of one that is there.
     pub const fn defaults(self, json: &'static str) -> Self { Self { defaults: json, always_inherits: true, ..self } }
+    /// May have its keys in the enclosing config.
     pub const fn may_be_flat(self) -> Self { Self { may_be_flat: true, ..self } }
+    /// Has no default, so a file without it lacks the tower.
     pub const fn required(self) -> Self { Self { is_required: true, ..self } }
 }
 

@@ -99,6 +99,8 @@ pub const fn layer(name: &'static str, theta: f64) -> LayerType {
     }
 }
 
+/// Each sets the field of its name. `also` gives the other names, and `whole_head` keeps a top-level
+/// `partial_rotary_factor` out.
 #[rustfmt::skip]
 impl LayerType {
     pub const fn also(self, names: &'static [&'static str]) -> Self { Self { other_names: names, ..self } }
@@ -150,6 +152,7 @@ pub struct Pattern {
     pub allows_extra_layers: bool,
 }
 
+/// Each sets the field of its name. `key` names the key that gives the period.
 #[rustfmt::skip]
 impl Pattern {
     pub const fn key(self, key: &'static str) -> Self { Self { period_key: Some(key), ..self } }

@@ -2,7 +2,7 @@
 //! code has it. This is data only: `config` reads a file with the help of its row.
 //!
 //! The tables hold only what differs from Llama. `row` explains each column, and
-//! `docs/models.md` how to add a model. GGUF files have names and rows of their own, in `gguf`.
+//! `docs/architecture.md` how to add a model. GGUF files have names and rows of their own, in `gguf`.
 
 mod builders;
 mod containers;

@@ -1,10 +1,10 @@
 //! The front end for JSON: from a document to `Stated`.
 //!
 //! `tower` finds the part of the file to read and its row in `models`, with the help of `identify`.
-//! `layer_list` lists its
-//! layers, and `classes` groups those that rotate alike. For each class, `candidates` and `head`
-//! collect the values. `unread` lists whatever else looks as if it bears on the rotation,
-//! going by `vocabulary`.
+//! `layer_list` lists its layers, and `classes` groups those that rotate alike. For each class,
+//! `candidates` and `head` collect the values, and `query_scale` reads the scale on q. `unread` lists
+//! whatever else looks as if it bears on the rotation, going by `vocabulary`, and `contradictions`
+//! says which of those may not be left unread.
 
 mod candidates;
 mod classes;
