@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
-use candle_rope::{ConfigReader, Direction, LayerEmbeddings, NoteKind, Pairing, RopeConfig};
+use candle_rope::{ConfigReader, Direction, LayerEmbeddings, Note, NoteKind, Pairing, RopeConfig};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -82,7 +82,11 @@ fn read_as_transformers(file: &Value) -> candle_rope::Result<RopeConfig> {
     // transformers reads no key that the crate leaves unread, so each can be waved through.
     loop {
         let outcome = reader.read_value(&file);
-        let message = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        let message = outcome
+            .as_ref()
+            .err()
+            .map(ToString::to_string)
+            .unwrap_or_default();
         let advice = message.strip_suffix("\" to ConfigReader::ignore_key");
         match advice.and_then(|advice| advice.rsplit('"').next()) {
             Some(key) => reader = reader.ignore_key(key),
@@ -121,8 +125,8 @@ fn mutated_configs_match_or_say_why() {
     let path = std::env::var_os("ROPE_MUTATIONS").map(PathBuf::from);
     let probes = read_probes(&path.unwrap_or(common::fixtures().join("mutations.jsonl")));
     let check = |probe: &Probe| match read_as_transformers(&probe.config) {
-        Ok(config) if check_rotations(probe, &config).is_ok() => Ok(()),
-        Ok(config) => check_without_departures(probe, &config),
+        Ok(_) => (probe.rotations.keys())
+            .try_for_each(|name| check_apart_from_departures(probe, name, &probe.config)),
         Err(error) => {
             let is_listed = REFUSALS.iter().any(|why| error.to_string().contains(why));
             ensure!(is_listed, error);
@@ -132,34 +136,39 @@ fn mutated_configs_match_or_say_why() {
     check_all(&probes, |probe| probe.config.to_string(), check);
 }
 
-/// A departure excuses only the difference that its key makes. Without the keys that transformers
-/// is said to ignore, the rotation has to be that of transformers.
-fn check_without_departures(probe: &Probe, config: &RopeConfig) -> Result<()> {
-    let (mut file, mut config) = (probe.config.clone(), config.clone());
-    loop {
-        let before = file.clone();
-        for note in config
-            .notes()
-            .iter()
-            .filter(|note| note.kind() == NoteKind::Departure)
-        {
-            let (outer, key) = note.key().rsplit_once('.').unwrap_or(("", note.key()));
-            let object = outer
-                .split_terminator('.')
-                .fold(&mut file, |object, key| &mut object[key]);
-            match object.get(key) {
-                // transformers reads a null switch as false.
-                Some(Value::Null) => object[key] = json!(false),
-                _ if matches!(key, "type" | "rope_type") => object[key] = json!("default"),
-                _ => drop(object.as_object_mut().and_then(|object| object.remove(key))),
-            }
-        }
-        config = read_as_transformers(&file).with_context(|| format!("as {file}"))?;
-        let outcome = check_rotations(probe, &config);
-        if outcome.is_ok() || file == before {
-            return outcome.with_context(|| format!("as {file}"));
-        }
+/// A departure excuses only the difference that its key makes. Without some of the keys that
+/// transformers is said to ignore, a layer type has to rotate as it does there.
+fn check_apart_from_departures(probe: &Probe, layer_type: &str, file: &Value) -> Result<()> {
+    let config = read_as_transformers(file)?;
+    let outcome = check_layer_type(probe, layer_type, &config);
+    let mut departures = config
+        .notes()
+        .iter()
+        .filter(|note| note.kind() == NoteKind::Departure);
+    let explains = |note: &Note| {
+        let edited = without(file, note.key());
+        edited != *file && check_apart_from_departures(probe, layer_type, &edited).is_ok()
+    };
+    outcome.or_else(|error| match departures.any(explains) {
+        true => Ok(()),
+        false => Err(error),
+    })
+}
+
+/// The file as it would be if the key at this path had no effect.
+fn without(file: &Value, path: &str) -> Value {
+    let mut file = file.clone();
+    let (outer, key) = path.rsplit_once('.').unwrap_or(("", path));
+    let object = outer
+        .split_terminator('.')
+        .fold(&mut file, |object, key| &mut object[key]);
+    match object.get(key) {
+        // transformers reads a null switch as false.
+        Some(Value::Null) => object[key] = json!(false),
+        _ if matches!(key, "type" | "rope_type") => object[key] = json!("default"),
+        _ => drop(object.as_object_mut().and_then(|object| object.remove(key))),
     }
+    file
 }
 
 #[test]
@@ -201,14 +210,16 @@ fn each_layer_rotates_as_in_a_running_model() {
 }
 
 fn check_rotations(probe: &Probe, config: &RopeConfig) -> Result<()> {
-    for (layer_type, expected) in &probe.rotations {
-        let part = match layer_type.as_str() {
-            "" => config.clone(),
-            _ => config.for_layer_type(layer_type)?,
-        };
-        check_rotation(&part, expected).context(layer_type.clone())?;
-    }
-    Ok(())
+    let mut layer_types = probe.rotations.keys();
+    layer_types.try_for_each(|name| check_layer_type(probe, name, config))
+}
+
+fn check_layer_type(probe: &Probe, layer_type: &str, config: &RopeConfig) -> Result<()> {
+    let part = match layer_type {
+        "" => config.clone(),
+        _ => config.for_layer_type(layer_type)?,
+    };
+    check_rotation(&part, &probe.rotations[layer_type]).context(layer_type.to_owned())
 }
 
 fn check_rotation(config: &RopeConfig, expected: &Rotation) -> Result<()> {

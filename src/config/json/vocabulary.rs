@@ -44,7 +44,7 @@ pub enum Topic {
 static SPELLINGS: &[(Topic, &str)] = &[
     (Topic::Rope, "swa_head_dim axes_dims axes_dim max_period"),
     (Topic::Theta, "rope_theta theta rotary_emb_base rotary_base rope_base rope_freq_base rope_embedding_base \
-        rope_freq_constant"),
+        rope_freq_constant rope_base_freq rotary_theta rotary_embedding_base"),
     (Topic::RopeType, "rope_type"),
     (Topic::Fraction, "partial_rotary_factor rotary_pct rope_pct rotary_emb_fraction rotary_percent rotary_percentage"),
     (Topic::RotaryDim, "rotary_dim rotary_embedding_dim"),
