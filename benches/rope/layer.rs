@@ -203,3 +203,59 @@ impl Layer {
         Tensor::ones(dims, self.dtype, device)
     }
 }
+
+/// A norm across the 12 heads of a projection, against a norm for each head.
+#[derive(Clone, Copy)]
+pub struct AcrossHeads {
+    dtype: DType,
+    pairing: Pairing,
+    tokens: usize,
+}
+
+impl Row for AcrossHeads {
+    fn label(&self) -> String {
+        label("norm across heads", self.dtype, self.pairing, self.tokens)
+    }
+
+    fn measure(&self, device: &Device) -> Result<Times> {
+        const HEADS: usize = 12;
+        let Self {
+            dtype,
+            pairing,
+            tokens,
+        } = *self;
+        let config = RopeConfig::new(HEAD_DIM, RopeParameters::default())?.with_pairing(pairing)?;
+        let rotation = RotaryEmbedding::new(&config, device)?.at(0..tokens)?;
+        let random = |dims: &[usize]| Tensor::rand(0.5f32, 1.5, dims, device)?.to_dtype(dtype);
+        let bytes = tokens * HEADS * HEAD_DIM * dtype.size_in_bytes();
+        let call = |norm: HeadNorm| {
+            let (rotation, project) = (rotation.clone(), || random(&[1, tokens, HEADS * HEAD_DIM]));
+            cycling(bytes, device, project, move |q| {
+                rotation.run([Operand::rotated(q).with_heads(HEADS).with_norm(&norm)])
+            })
+        };
+        let ours = call(HeadNorm::rms(&random(&[HEADS * HEAD_DIM])?, EPS)?.across_heads())?;
+        let peer = call(HeadNorm::rms(&random(&[HEAD_DIM])?, EPS)?)?;
+        Times::of(ours, ("norm for each head", peer), bytes, device)
+    }
+}
+
+impl AcrossHeads {
+    pub fn all() -> Vec<Self> {
+        let mut rows = Vec::new();
+        for dtype in [DType::F32, DType::BF16] {
+            for (pairing, tokens) in [
+                (Pairing::HalfSplit, 1),
+                (Pairing::HalfSplit, 2048),
+                (Pairing::Interleaved, 2048),
+            ] {
+                rows.push(Self {
+                    dtype,
+                    pairing,
+                    tokens,
+                });
+            }
+        }
+        rows
+    }
+}

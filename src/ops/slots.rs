@@ -40,7 +40,7 @@ impl SlotMapping {
     }
 
     pub(super) fn check_fits(&self, blocks: usize, block_size: usize) -> Result<()> {
-        check_largest(self.largest, blocks, block_size)
+        check_slot(self.largest, blocks, block_size)
     }
 }
 
@@ -57,12 +57,14 @@ pub(super) fn check(
     blocks: usize,
     block_size: usize,
 ) -> Result<()> {
-    check_largest(used.clone().max(), blocks, block_size)?;
+    let capacity = blocks * block_size;
+    let past = used.clone().find(|&slot| slot >= capacity as u64);
+    check_slot(past, blocks, block_size)?;
     // With more slots than places, these already hold a repeat.
-    check_distinct(used.take((blocks * block_size).saturating_add(1)))
+    check_distinct(used.take(capacity.saturating_add(1)))
 }
 
-fn check_largest(slot: Option<u64>, blocks: usize, block_size: usize) -> Result<()> {
+fn check_slot(slot: Option<u64>, blocks: usize, block_size: usize) -> Result<()> {
     let capacity = blocks * block_size;
     match slot {
         Some(slot) if slot >= capacity as u64 => refuse!(
