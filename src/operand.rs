@@ -19,7 +19,7 @@ impl<'a> Operand<'a> {
         Self(Job::rotated("the operand", tensor))
     }
 
-    /// A tensor that is not rotated, such as v. Its heads may have any size.
+    /// A tensor that is not rotated, such as v. Its heads may have a size of their own.
     pub fn copied(tensor: &'a Tensor) -> Self {
         let mut operand = Self::rotated(tensor);
         operand.0.turns = false;
@@ -67,13 +67,13 @@ impl<'a> Operand<'a> {
 /// [with a scale](Self::with_scale). The result is rounded once, to nearest even, as it is stored.
 ///
 /// Every tensor that shares that memory sees the change, and no other does. `narrow`, `transpose`
-/// and `permute` give views. `index_select` gives a copy, as do `contiguous` and `reshape` of a
-/// strided view, and a result written into a copy never reaches the cache that it came from.
+/// and `permute` give views. `index_select` gives a copy, as do `get`, `get_on_dim`, `contiguous`
+/// and `reshape` of a strided view, and a result written into a copy never reaches its cache.
 ///
 /// These are refused before anything is written:
 ///
-/// - a destination that overlaps itself, another destination, a norm's weight, the cos/sin cache,
-///   or any operand, unless it is exactly its own operand's view
+/// - a destination that overlaps itself, another destination, a norm's weight or any operand,
+///   unless it is exactly its own operand's view
 /// - an operand, norm weight or destination that is a `Var` or is computed from one
 ///
 /// Two mistakes cannot be seen, and so are not refused:
@@ -111,7 +111,7 @@ impl<'a> Destination<'a> {
     /// which the tokens from `offset` on are written. They must fit, and the offset is the same in
     /// every row of a batch.
     ///
-    /// It is a place in the cache, which need not be the position that the tokens turn by.
+    /// It is a place in the cache, which need not be the position that the tokens are rotated by.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};

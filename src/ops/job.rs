@@ -8,7 +8,7 @@ use super::format::Format;
 use super::slots::SlotMapping;
 use crate::HeadLayout;
 
-/// Which channels of a head turn, and with which partner.
+/// Which channels of a head are rotated, and with which partner.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Channels {
     pub head_dim: usize,
@@ -21,7 +21,7 @@ pub(crate) struct Channels {
 }
 
 impl Channels {
-    /// Those of a head that does not turn.
+    /// Those of a head that is not rotated.
     pub(super) fn copied(head_dim: usize) -> Self {
         Self {
             head_dim,
@@ -114,7 +114,7 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// The turn by the opposite angle, which is also the gradient of this one.
+    /// The rotation by the opposite angle, which is also the gradient of this one.
     pub fn transposed(self) -> Self {
         Self {
             sin_scale: -self.sin_scale,

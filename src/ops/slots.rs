@@ -29,8 +29,10 @@ impl SlotMapping {
         let used = slots.iter().filter_map(|&slot| u64::try_from(slot).ok());
         check_distinct(used.clone())?;
         check_upload(device)?;
+        // A GPU's allocator may refuse zero bytes.
+        let stored = if slots.is_empty() { &[-1] } else { slots };
         Ok(Self {
-            slots: Tensor::new(slots, device)?,
+            slots: Tensor::new(stored, device)?.narrow(0, 0, slots.len())?,
             largest: used.max(),
         })
     }

@@ -22,7 +22,8 @@ impl<T: Element> Kernel for WidenWeights<'_, T> {
     unsafe fn run<V: Vector<Float = f32>>(self) {
         let Self { norm, len, to, .. } = self;
         let stride = norm.weight_stride;
-        // SAFETY: the type's contract.
+        // SAFETY: `storage` holds `len` weights from that offset on, in f32 or else in `T`. All of `to`
+        // is written before it becomes a slice.
         unsafe {
             if norm.weight_is_f32 {
                 let from = self.storage.cast::<f32>().add(norm.weight_offset);
@@ -110,7 +111,9 @@ pub(super) unsafe fn sum_of_squares<T: Element, V: Vector<Float = T::Float>>(
 ) -> T::Float {
     let vectors = PARTIAL_SUMS / V::LANES;
     let mut channel = 0;
-    // SAFETY: the caller's contract.
+    debug_assert!(PARTIAL_SUMS.is_multiple_of(V::LANES));
+    // SAFETY: the CPU supports `V`. Each round reads `2 * PARTIAL_SUMS` channels below `head_dim`,
+    // and `add_squares` reads those that are left.
     unsafe {
         let mut sums = [[V::splat(0.0.into()); 2]; PARTIAL_SUMS];
         while channel + 2 * PARTIAL_SUMS <= head_dim {

@@ -1,4 +1,4 @@
-//! The channels that do not turn, which follow the others while their tile is still in the cache.
+//! The channels that are not rotated, which follow the others while their tile is still in the cache.
 
 use std::ops::Range;
 
@@ -19,7 +19,8 @@ impl<T: Element> Kernel for CopyRest<'_, T> {
             for token in 0..tile.tokens {
                 for head in 0..tile.heads {
                     let (src, dst) = (tile.src.at(token, head), tile.dst.at(token, head));
-                    // SAFETY: the tile's contract; the channels lie in `0..head_dim`.
+                    // SAFETY: both heads are valid for `0..head_dim`, which holds `channels`, and each
+                    // line lies inside those. A `Line` needs no alignment.
                     unsafe {
                         if channels.len() < line {
                             let first = channels.start;
@@ -60,7 +61,8 @@ pub(super) unsafe fn norm_rest<T: Element, V: Vector<Float = T::Float>>(
         for token in 0..tile.tokens {
             for head in 0..tile.heads {
                 let (src, dst) = (tile.src.at(token, head), tile.dst.at(token, head));
-                // SAFETY: the caller's contract; the channels lie in `0..head_dim`.
+                // SAFETY: the head has a factor, and it and its weights are valid for `0..head_dim`.
+                // `start..ragged` fills whole vectors.
                 unsafe {
                     let factor = factors.add(token * tile.heads + head).read();
                     let weights = tile.weights.add(head * tile.weights_per_head());
@@ -83,8 +85,9 @@ unsafe fn scale<T: Element, V: Vector<Float = T::Float>>(
     factor: T::Float,
     weights: *const T::Float,
 ) {
+    debug_assert!(channels.len().is_multiple_of(V::LANES));
     for c in channels.step_by(V::LANES) {
-        // SAFETY: the caller's contract.
+        // SAFETY: the CPU supports `V`, and a whole vector from `c` on lies inside `channels`.
         unsafe {
             let normed = V::load(src.add(c)).mul(V::splat(factor));
             normed.mul(V::load(weights.add(c))).store(dst.add(c));

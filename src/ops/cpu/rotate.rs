@@ -36,7 +36,7 @@ pub(in crate::ops) fn rotate(level: Level, plan: &Plan, buffers: &mut Buffers) -
     let addresses = &addresses(buffers);
     for (operand, &slots) in plan.operands.iter().zip(&buffer::SLOTS) {
         if let Some(pages) = &operand.pages {
-            // SAFETY: the plan was checked against these buffers, which stay locked until we return.
+            // SAFETY: the slots' tensor lies inside this buffer, which stays locked until we return.
             unsafe { Slots::new(pages, addresses.of(slots)) }.check(plan)?;
         }
     }
@@ -46,7 +46,8 @@ pub(in crate::ops) fn rotate(level: Level, plan: &Plan, buffers: &mut Buffers) -
         Format::F16 => run::<f16>,
         Format::F64 => run::<f64>,
     };
-    // SAFETY: as above, and the slots have just been checked.
+    // SAFETY: each tensor of the plan has its dtype and lies inside its locked buffer, overlaps have
+    // been refused, and the slots have just been checked.
     unsafe { run(level, plan, addresses) };
     Ok(())
 }
@@ -65,23 +66,26 @@ unsafe fn run<T: Element>(level: Level, plan: &Plan, addresses: &Addresses) {
     for_ranges(bands, bytes, |bands| {
         for (index, operand) in plan.operands.iter().enumerate() {
             if operand.heads > 0 {
-                let walk = Walk {
+                let pass = Pass {
                     level,
                     plan,
                     operand,
                     index,
                     addresses,
                 };
-                // SAFETY: the caller's contract; and no two ranges share a token, hence no written
-                // element.
-                unsafe { walk.run::<T>(bands.clone()) }
+                // SAFETY: the plan fits the addresses. No two ranges share a token and no two tokens
+                // a slot, so no other thread touches an element that this one writes.
+                unsafe { pass.run::<T>(bands.clone()) }
             }
         }
     });
 }
 
-/// One thread's work on one operand. Its methods have the contract of [`run`].
-struct Walk<'a> {
+/// One thread's work on one operand.
+///
+/// Its unsafe methods have the contract of [`run`], and no other thread may have any of their `bands`.
+/// Their `weights` are null without a norm, and otherwise hold a value for each channel that it spans.
+struct Pass<'a> {
     level: Level,
     plan: &'a Plan,
     operand: &'a OperandPlan,
@@ -89,11 +93,12 @@ struct Walk<'a> {
     addresses: &'a Addresses<'a>,
 }
 
-impl Walk<'_> {
+impl Pass<'_> {
     #[inline(always)]
     unsafe fn run<T: Element>(&self, bands: Range<usize>) {
         let head_dim = self.operand.channels.head_dim;
-        // SAFETY: the type's contract, and the scratch memory holds `head_dim` weights.
+        // SAFETY: the plan says that the weight has `len` values, and all of them are widened into
+        // the scratch memory before any is read.
         unsafe {
             let Some(norm) = &self.operand.norm else {
                 return self.with_weights::<T>(bands, std::ptr::null());
@@ -121,7 +126,9 @@ impl Walk<'_> {
     }
 
     unsafe fn with_weights<T: Element>(&self, bands: Range<usize>, weights: *const T::Float) {
-        // SAFETY: the type's contract.
+        debug_assert_eq!(weights.is_null(), self.operand.norm.is_none());
+        // SAFETY: a tile runs on the tensors themselves only where both have adjacent channels of `T`.
+        // The plan lies inside them, and they are the same view or do not overlap.
         unsafe {
             if self.operand.dst_format != Stored::Float(T::FORMAT) {
                 return match (self.operand.in_cache, self.operand.dst_format) {
@@ -147,8 +154,8 @@ impl Walk<'_> {
         let adjacent = Spacing::adjacent(room.head_dim);
         with_scratch::<T, STACK_TILE>(room.elements(), |first| {
             let scratch = room.packed_at(first);
-            // SAFETY: the type's contract. The scratch memory holds a tile, and all of it is
-            // written before it is read: by the gather, or else by a tile that is not in place.
+            // SAFETY: these are the spacings of the two tensors. The scratch memory holds a tile, and
+            // all of it is written before it is read: by the gather, or by a tile that is not in place.
             unsafe {
                 self.for_tiles::<T, T>(bands, room.heads, weights, |tile| {
                     let extent = tile.extent();
@@ -184,8 +191,8 @@ impl Walk<'_> {
                     floats: room.packed_at(floats),
                     scatter,
                 };
-                // SAFETY: the type's contract. Tensors of two dtypes share no memory, and each
-                // scratch memory holds a tile.
+                // SAFETY: the destination has the stored type, tensors of two dtypes share no memory,
+                // and each scratch memory holds a tile.
                 unsafe {
                     self.for_tiles::<T, u8>(bands, room.heads, weights, |tile| conversion.run(tile))
                 }
@@ -303,6 +310,8 @@ impl Walk<'_> {
         }
     }
 
+    /// Visits tiles that cover the bands, but for skipped tokens, and lie inside the plan.
+    ///
     /// `D` is `T`, or else `u8` to address a destination of any dtype in bytes.
     #[inline(always)]
     unsafe fn for_tiles<T: Element, D: Copy>(
@@ -314,7 +323,7 @@ impl Walk<'_> {
     ) {
         let (plan, operand) = (self.plan, self.operand);
         let slots = operand.pages.as_ref().map(|pages| {
-            // SAFETY: the type's contract.
+            // SAFETY: the slots lie inside this buffer, and are read only at the plan's tokens.
             unsafe { Slots::new(pages, self.addresses.of(buffer::SLOTS[self.index])) }
         });
         let dst_strides = match size_of::<D>() {
@@ -351,6 +360,7 @@ impl Walk<'_> {
                     .at(src_token, 0)
                     .wrapping_add(src_row * operand.src.batch);
                 tile.dst.first = dst.at(place, 0).wrapping_add(block * dst_strides.batch);
+                debug_assert!(tokens <= MAX_TOKENS);
                 tile.tokens = tokens;
                 if operand.norm.is_some_and(|norm| norm.across_heads) {
                     (tile.heads, tile.weights) = (operand.heads, weights);
@@ -390,12 +400,13 @@ fn in_bytes(strides: Strides, stored: Stored) -> Strides {
         Stored::Float(Format::F32) => 4,
         Stored::Float(Format::F64) => 8,
     };
+    // These wrap only in a cache with no slots, where nothing is written.
     Strides {
-        offset: strides.offset * size,
-        batch: strides.batch * size,
-        head: strides.head * size,
-        token: strides.token * size,
-        channel: strides.channel * size,
+        offset: strides.offset.wrapping_mul(size),
+        batch: strides.batch.wrapping_mul(size),
+        head: strides.head.wrapping_mul(size),
+        token: strides.token.wrapping_mul(size),
+        channel: strides.channel.wrapping_mul(size),
     }
 }
 

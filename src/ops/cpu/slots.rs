@@ -26,7 +26,7 @@ impl<'a> Slots<'a> {
         let Self { pages, storage } = *self;
         let index =
             pages.slot_offset + batch * pages.slot_batch_stride + token * pages.slot_token_stride;
-        // SAFETY: the contract of `new`.
+        // SAFETY: `storage` holds the slots in this dtype, and this is the index of one of them.
         let slot: i64 = unsafe {
             match pages.slot_dtype {
                 DType::U32 => storage.cast::<u32>().add(index).read().into(),

@@ -51,7 +51,7 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
         sin: *const T::Float,
         [cos_scale, sin_scale]: [T::Float; 2],
     ) -> Self {
-        // SAFETY: the caller's contract.
+        // SAFETY: the CPU supports `V`, and `cos` and `sin` each hold `N * V::LANES` values.
         unsafe {
             Self {
                 cos: Self::arrange(cos, [cos_scale, cos_scale]),
@@ -64,7 +64,8 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
     /// Its contract is that of [`Self::new`]. Only [`Form::Neighbours`] uses `scale_of_a`.
     #[inline(always)]
     unsafe fn arrange(from: *const T::Float, [scale_of_a, scale]: [T::Float; 2]) -> [[V; 2]; N] {
-        // SAFETY: the caller's contract.
+        const { assert!(matches!(N, 1 | 2)) };
+        // SAFETY: the CPU supports `V`, and these are the first and the last of `N` vectors at `from`.
         unsafe {
             let mut values = [V::load(from), V::load(from.add((N - 1) * V::LANES))];
             if Self::FORM == Form::PackedHalves {
@@ -89,7 +90,8 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
     /// The CPU must support `V`, and `from` be valid for those channels.
     #[inline(always)]
     pub unsafe fn weights(from: *const T::Float, partner: usize) -> Weights<V, N> {
-        // SAFETY: the caller's contract.
+        // SAFETY: the CPU supports `V`. These loads cover `2 * N` vectors from `from` on if the pairs
+        // are interleaved, and otherwise `N` from there and `N` from `partner`, as `run` does.
         unsafe {
             let mut weights = [[V::load(from); 2]; N];
             for (i, two) in weights.iter_mut().enumerate() {
@@ -111,7 +113,7 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
         }
     }
 
-    /// Turns the pairs that begin at `src`. Half-split ones have partners `partner` further on.
+    /// Rotates the pairs that begin at `src`. Half-split ones have partners `partner` further on.
     /// With a `norm`, they are first multiplied by its factor and then by its weights.
     ///
     /// # Safety
@@ -126,7 +128,9 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
         norm: Option<(V, &Weights<V, N>)>,
     ) {
         let Self { cos, sin, .. } = self;
-        // SAFETY: the caller's contract; and the step exists, so the CPU supports `V`.
+        debug_assert!(INTERLEAVED || partner >= N * V::LANES);
+        // SAFETY: the step exists, so the CPU supports `V`. Each form touches only its `N * V::LANES`
+        // pairs, and loads a pair before it stores it. The packed forms are chosen only for bf16.
         unsafe {
             if Self::FORM == Form::PackedHalves {
                 let (mut a, mut b) = (V::load_packed(src), V::load_packed(src.add(partner)));
@@ -176,7 +180,7 @@ unsafe fn normed<V: Vector, const N: usize>(
     let Some((factor, weights)) = norm else {
         return [a, b];
     };
-    // SAFETY: the caller's contract.
+    // SAFETY: the CPU supports `V`, and no memory is touched.
     unsafe {
         [
             a.mul(factor).mul(weights[i][0]),
@@ -192,6 +196,6 @@ unsafe fn normed<V: Vector, const N: usize>(
 /// The CPU must support `V`.
 #[inline(always)]
 unsafe fn turn<V: Vector>([a, b]: [V; 2], cos: V, sin: V) -> [V; 2] {
-    // SAFETY: the caller's contract.
+    // SAFETY: the CPU supports `V`, and no memory is touched.
     unsafe { [a.mul_sub(cos, b.mul(sin)), b.mul_add(cos, a.mul(sin))] }
 }

@@ -66,11 +66,11 @@ fn share(items: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
 
 type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// A task on offer. A helper holds the lock for reading while it works, and one that comes after
-/// the offer is dropped finds nothing.
-struct Offer(Arc<RwLock<Option<Task<'static>>>>);
+/// A task that helpers may join. One holds the lock for reading while it works, and one that comes
+/// after this is dropped finds nothing.
+struct SharedTask(Arc<RwLock<Option<Task<'static>>>>);
 
-impl Drop for Offer {
+impl Drop for SharedTask {
     fn drop(&mut self) {
         let start = Instant::now();
         while start.elapsed() < SPIN {
@@ -86,14 +86,14 @@ impl Drop for Offer {
 
 /// Calls `task(0)`, and `task(i)` on each helper `i` that arrives before that returns.
 fn with_helpers(helpers: usize, task: Task) {
-    // SAFETY: the task is reached only under the offer's lock, and dropping the offer, which happens
+    // SAFETY: the task is reached only under the lock of `shared`, and dropping that, which happens
     // before this returns or unwinds, waits for that lock and takes the task away.
     let erased = unsafe { std::mem::transmute::<Task, Task<'static>>(task) };
-    let offer = Offer(Arc::new(RwLock::new(Some(erased))));
+    let shared = SharedTask(Arc::new(RwLock::new(Some(erased))));
     for helper in 1..=helpers {
-        let offered = offer.0.clone();
+        let joined = shared.0.clone();
         rayon_core::spawn(move || {
-            if let Ok(guard) = offered.try_read()
+            if let Ok(guard) = joined.try_read()
                 && let Some(task) = *guard
             {
                 task(helper);

@@ -83,8 +83,13 @@ impl Extent {
 
 /// A piece of work whose channels are adjacent in memory.
 ///
-/// To run it, the pointers must be valid for `heads`, `tokens` and `channels`, and the tile have at
-/// most [`MAX_HEADS`]. `src` and `dst` are equal or disjoint.
+/// To run it:
+///
+/// - `src` and `dst` must be valid for `head_dim` channels of each head of each token, and be equal or
+///   disjoint;
+/// - `cos` and `sin` must be valid for `pairs` values of each token's row;
+/// - `weights` and `token_factors` must be null, or be valid as they describe;
+/// - the pairs must lie inside the head in whole blocks, and there must be at most [`MAX_HEADS`].
 #[derive(Clone, Copy)]
 pub(super) struct Tile<T: Element, D = T> {
     pub heads: usize,
@@ -103,7 +108,7 @@ pub(super) struct Tile<T: Element, D = T> {
     /// weights follow those of the one before.
     pub token_factors: *const T::Float,
     pub eps: T::Float,
-    /// Whether to ask for each token's memory while turning the one before.
+    /// Whether to ask for each token's memory while rotating the one before.
     pub prefetches: bool,
 }
 
@@ -117,7 +122,7 @@ impl<T: Element, D> Tile<T, D> {
         }
     }
 
-    /// Whether it neither turns nor norms.
+    /// Whether it neither rotates nor norms.
     #[inline(always)]
     pub fn is_copy(&self) -> bool {
         self.channels.pairs == 0 && self.weights.is_null()
@@ -152,7 +157,7 @@ impl<T: Element, D> Tile<T, D> {
         }
     }
 
-    /// The channels before and after those that turn.
+    /// The channels before and after those that are rotated.
     #[inline(always)]
     pub fn rest(&self) -> impl Iterator<Item = Range<usize>> {
         let Channels {

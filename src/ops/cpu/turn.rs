@@ -1,4 +1,4 @@
-//! Norms and turns a tile, with each token's angles held in registers.
+//! Norms and rotates a tile, with each token's angles held in registers.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -20,7 +20,7 @@ const ACROSS_HEADS: u8 = 2;
 impl<T: Element> Tile<T> {
     /// # Safety
     ///
-    /// The type's contract.
+    /// The conditions listed at [`Tile`] must hold.
     #[inline]
     pub unsafe fn run(&self, level: Level) {
         let has_norm = !self.weights.is_null();
@@ -30,7 +30,13 @@ impl<T: Element> Tile<T> {
             block_pairs,
             ..
         } = self.channels;
-        // SAFETY: the caller's contract.
+        debug_assert!(self.heads * self.tokens <= MAX_HEADS);
+        debug_assert!(
+            self.channels.start + 2 * pairs <= head_dim && pairs.is_multiple_of(block_pairs)
+        );
+        debug_assert!(has_norm || self.token_factors.is_null());
+        // SAFETY: the tile is valid, and each variant is the one for its pairing and its norm. The
+        // rest is copied only between a source and a destination that are disjoint.
         unsafe {
             match (block_pairs == 1, has_norm, self.token_factors.is_null()) {
                 (_, false, _) if pairs == 0 => {}
@@ -67,7 +73,8 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Kernel
     unsafe fn run<V: Vector<Float = f32>>(self) {
         let mut factors = [MaybeUninit::<T::Float>::uninit(); MAX_HEADS];
         let factors = factors.as_mut_ptr().cast::<T::Float>();
-        // SAFETY: the tile's contract.
+        // SAFETY: `factors` has room for every head of a valid tile. It is read only with a norm, and
+        // then is written first.
         unsafe {
             if NORM != NO_NORM {
                 self.find_factors::<T::Lanes<V>>(factors);
@@ -92,7 +99,8 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLE
     unsafe fn find_factors<V: Vector<Float = T::Float>>(&self, factors: *mut T::Float) {
         let tile = *self.0;
         let head_dim = tile.channels.head_dim;
-        // SAFETY: the tile's contract.
+        // SAFETY: each head is valid for `head_dim` channels, and a norm across heads has a factor for
+        // each token. All of `factors` is written before it becomes a slice.
         unsafe {
             for token in 0..tile.tokens {
                 for head in 0..tile.heads {
@@ -130,7 +138,8 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLE
                 next: first,
                 end: first + if INTERLEAVED { pairs } else { block_pairs },
             };
-            // SAFETY: the tile's contract; the block lies in `0..pairs`.
+            debug_assert!(block.end <= pairs);
+            // SAFETY: the block lies in `0..pairs`, and a CPU that supports `V` supports `V::Narrower`.
             unsafe {
                 self.turn_while_full::<V, 2, 2>(block, factors);
                 if block.next < block.end {
@@ -164,7 +173,8 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLE
                 ),
             };
             let channel = tile.channels.start + channel;
-            // SAFETY: the tile's contract; these are pairs below `block.end`, and their channels.
+            // SAFETY: these pairs are below `block.end`, so their angles lie in each token's row, and
+            // their channels in each head and in its weights.
             unsafe {
                 let mut weights = [[[V::splat(0.0.into()); 2]; N]; STEPS];
                 if NORM == EACH_HEAD {

@@ -42,10 +42,10 @@ pub(super) struct Strides {
     pub channel: usize,
 }
 
-/// Before the turn, channel `c` becomes `x[c] / sqrt(mean(x²) + eps) * (weight[c] + 1 or 0)`.
+/// Before the rotation, channel `c` becomes `x[c] / sqrt(mean(x²) + eps) * (weight[c] + 1 or 0)`.
 ///
 /// The mean is over the whole head, or over all heads of the token. The arithmetic is in f32, or in f64 for f64 operands, and
-/// nothing is rounded to the operand's format until it has turned.
+/// nothing is rounded to the operand's format until it is rotated.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct NormPlan {
     pub eps: f64,
@@ -64,7 +64,7 @@ pub(super) struct OperandPlan {
     pub heads: usize,
     /// An operand that is only copied has no pairs, and any `head_dim`. All others agree.
     pub channels: Channels,
-    /// Whether the channels that do not turn must be written: always, but in place with no norm.
+    /// Whether the channels that are not rotated must be written: always, but in place with no norm.
     pub writes_rest: bool,
     /// Whether the source is the destination, and so is read through `pages` and `dst_format`.
     ///

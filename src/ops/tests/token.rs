@@ -56,7 +56,7 @@ impl Choices<'_> {
     }
 }
 
-struct Operand {
+struct OwnedJob {
     src: Tensor,
     heads: Option<usize>,
     turns: bool,
@@ -69,7 +69,7 @@ struct Call {
     turn: Turn,
     /// One joined table, or cos and sin.
     angles: Vec<Tensor>,
-    operands: Vec<Operand>,
+    operands: Vec<OwnedJob>,
     storages: Vec<Tensor>,
 }
 
@@ -102,7 +102,7 @@ impl Call {
                     .contiguous()?,
             );
         }
-        let mut operands: Vec<Operand> = Vec::new();
+        let mut operands: Vec<OwnedJob> = Vec::new();
         for _ in 0..3 {
             let mut operand = Self::operand(c, &turn, dtype, &mut storages)?;
             if let Some(earlier) = operands.last() {
@@ -127,7 +127,7 @@ impl Call {
         turn: &Turn,
         dtype: DType,
         storages: &mut Vec<Tensor>,
-    ) -> Result<Operand> {
+    ) -> Result<OwnedJob> {
         let (heads, turns) = (2 + c.below(2), c.below(3) > 0);
         let dim = if turns { turn.channels.head_dim } else { 7 };
         let skip_batch = c.below(2);
@@ -163,7 +163,7 @@ impl Call {
             eps: 0.01,
             adds_one: c.below(2) == 0,
         };
-        Ok(Operand {
+        Ok(OwnedJob {
             src,
             heads: is_flat.then_some(heads),
             turns,

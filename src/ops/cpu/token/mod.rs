@@ -37,7 +37,7 @@ const PREFETCHED_BYTES: usize = 256;
 /// The widest head that it norms.
 const MAX_NORMED: usize = 512;
 
-/// Where each tensor that is only read stands in [`Call::reads`].
+/// Where each tensor that is only read is in [`Call::reads`].
 const COS: usize = 0;
 const SIN: usize = 1;
 const SOURCES: usize = 2;

@@ -15,13 +15,13 @@ pub struct Case {
     pub layout: HeadLayout,
     pub batch: usize,
     pub tokens: usize,
-    pub operands: [Operand; 3],
+    pub operands: [OperandCase; 3],
     /// Whether cos and sin are two tensors in the case's dtype, as the drop-in is given them.
     pub angles_are_apart: bool,
 }
 
 #[derive(Clone, Debug)]
-pub struct Operand {
+pub struct OperandCase {
     pub heads: usize,
     /// The head size of one that is only copied.
     pub copied: Option<usize>,
@@ -111,7 +111,7 @@ prop_compose! {
             2 => pages().prop_map(Target::Pages),
         ],
         stored in prop::option::weighted(0.6, stored()),
-    ) -> Operand {
+    ) -> OperandCase {
         let stored = stored.filter(|_| !matches!(target, Target::New | Target::InPlace));
         let weight = weight.map(|([is_f32, adds_one, across_heads], place)| Weight {
             is_f32,
@@ -120,7 +120,7 @@ prop_compose! {
             offset: usize::from(place == 0),
             stride: 1 + usize::from(place == 1),
         });
-        Operand { heads, copied, is_flat, memory, weight, target, stored }
+        OperandCase { heads, copied, is_flat, memory, weight, target, stored }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The shapes of a server's calls, and values that random cases do not reach.
 
-use super::case::Operand;
+use super::case::OperandCase;
 use super::*;
 use crate::ops::Channels;
 use crate::ops::tests::samples::DTYPES;
@@ -20,7 +20,7 @@ pub fn served(dtype: DType, head_dim: usize, heads: usize, tokens: usize) -> Cas
             slots_are_flat: true,
         })
     };
-    let operand = |heads, copied: Option<usize>, target| Operand {
+    let operand = |heads, copied: Option<usize>, target| OperandCase {
         heads,
         copied,
         is_flat: false,
