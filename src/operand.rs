@@ -67,8 +67,8 @@ impl<'a> Operand<'a> {
 /// [with a scale](Self::with_scale). The result is rounded once, to nearest even, as it is stored.
 ///
 /// Every tensor that shares that memory sees the change, and no other does. `narrow`, `transpose`
-/// and `permute` give views. `index_select` gives a copy, as do `get`, `get_on_dim`, `contiguous`
-/// and `reshape` of a strided view, and a result written into a copy never reaches its cache.
+/// and `permute` give views. `index_select` gives a copy, as do `get`, `contiguous` and
+/// `reshape` of a strided view, and a result written into a copy never reaches its cache.
 ///
 /// These are refused before anything is written:
 ///

@@ -52,18 +52,6 @@ fn a_missing_or_bad_scale_is_refused_before_anything_is_written() -> Result<()> 
 }
 
 #[test]
-fn a_narrow_operand_cannot_write_into_the_f32_cache_of_angles() -> Result<()> {
-    let rope = embedding(DEFAULT, CPU)?;
-    let k = noise(&[1, 1, 1, HEAD_DIM], 1, CPU)?.to_dtype(DType::BF16)?;
-    let angles = rope.cos().narrow(0, 4, 2)?.reshape(k.shape())?;
-    for position in [0, 1000] {
-        let rotation = rope.at(position..position + 1)?;
-        assert_refused(rotation.apply_one_into(&k, &angles), &["cos/sin cache"]);
-    }
-    Ok(())
-}
-
-#[test]
 fn one_call_fills_caches_of_two_other_dtypes() -> Result<()> {
     let rotation = embedding(YARN, CPU)?.at(3..6)?;
     let k = (noise(&[1, 3, 2 * HEAD_DIM], 1, CPU)? * 100.0)?;

@@ -46,6 +46,37 @@ fn one_call_does_what_norm_rotate_and_append_do() -> Result<()> {
 }
 
 #[test]
+fn a_norm_across_heads_is_candle_nn_s_on_the_projection() -> Result<()> {
+    for (device, tokens) in DEVICES.iter().flat_map(|d| [(d, 1), (d, 5)]) {
+        let inputs = |device| -> Result<_> {
+            Ok((
+                noise(&[1, tokens, 3 * HEAD_DIM], 1, device)?,
+                noise(&[3 * HEAD_DIM], 2, device)?,
+            ))
+        };
+        let (q, weight) = inputs(CPU)?;
+        let normed = rms_norm(&q, &weight, 1e-6)?;
+        let [wanted] = (embedding(YARN, CPU)?.at(4..4 + tokens)?)
+            .run([Operand::rotated(&normed).with_heads(3)])?;
+
+        let ((q, weight), rotation) =
+            (inputs(device)?, embedding(YARN, device)?.at(4..4 + tokens)?);
+        let run = |norm| rotation.run([Operand::rotated(&q).with_heads(3).with_norm(&norm)]);
+        let of_all = HeadNorm::rms(&weight, 1e-6)?;
+        assert_refused(run(of_all.clone()), &["add `HeadNorm::across_heads`"]);
+        assert!(distance(&run(of_all.across_heads())?[0], &wanted) < 2e-6);
+
+        let of_one = HeadNorm::rms(&weight.narrow(0, 0, HEAD_DIM)?, 1e-6)?;
+        assert_refused(
+            run(of_one.clone().across_heads()),
+            &["[48]", "got [16]", "leave out"],
+        );
+        run(of_one)?;
+    }
+    Ok(())
+}
+
+#[test]
 fn new_tensors_go_into_each_of_candle_nn_s_caches() -> Result<()> {
     type Append = Box<dyn FnMut(&Tensor, &Tensor) -> Result<(Tensor, Tensor)>>;
     let (mut plain, mut concat) = (KvCache::new(2, 4), ConcatKvCache::new(2));
@@ -223,11 +254,6 @@ fn bad_norms_and_operands_are_refused() -> Result<()> {
             .to(Destination::view(&q));
         assert_refused(rotation.run([in_place]), &mentions);
     }
-    assert_refused(rotation.run([]), &["1 to 3", "got 0"]);
-    assert_refused(
-        rotation.run([Operand::rotated(&q); 4]),
-        &["1 to 3", "got 4"],
-    );
     assert_refused(
         rotation.run([Operand::rotated(&q), Operand::copied(&q.narrow(2, 0, 2)?)]),
         &["operand 1", "token count"],

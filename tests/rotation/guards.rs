@@ -1,7 +1,7 @@
-//! Tensors that lie about themselves, sizes that would exhaust memory, and writes to the cache.
+//! Tensors that lie about themselves, and sizes that would exhaust memory.
 
 use candle_core::{CpuStorage, InplaceOp1, Layout};
-use candle_rope::{Pairing, Positions, Rotation};
+use candle_rope::{Destination, HeadLayout, HeadNorm, Operand, Pairing, Positions, Rotation};
 
 use super::*;
 
@@ -32,30 +32,6 @@ fn storage_of_another_dtype_is_refused() -> Result<()> {
     assert_refused(rotation.apply_one_in_place(&liar), &mentions);
     assert_refused(rotation.apply_one_into(&honest, &liar), &mentions);
     assert_refused(rope.at(&swapped(&[2], DType::U32)?), &["U32 tensor"]);
-    Ok(())
-}
-
-#[test]
-fn no_rotation_writes_into_its_embedding_s_cache() -> Result<()> {
-    for device in &*DEVICES {
-        let (rope, dynamic) = (embedding(DEFAULT, device)?, embedding(DYNAMIC, device)?);
-        let ids = Tensor::new(&[5u32, 9], device)?;
-        for (rope, rotation) in [
-            (&rope, rope.at(&ids)?),
-            (&rope, rope.at(Positions::per_row(&[3], 2))?),
-            (&rope, rope.at(9000..9002)?),
-            (&rope, rope.shift(3)?),
-            (&rope, rope.shift(&ids)?.inverse()),
-            (&dynamic, dynamic.at(9000..9002)?),
-        ] {
-            for table in [rope.cos(), rope.sin()] {
-                let view = table.narrow(0, 4, 4)?.reshape((1, 1, 2, HEAD_DIM))?;
-                assert_refused(rotation.apply_one_in_place(&view), &["cache"]);
-                rotation.apply_one(&view)?;
-            }
-        }
-        assert_eq!(distance(rope.cos(), embedding(DEFAULT, device)?.cos()), 0.0);
-    }
     Ok(())
 }
 
@@ -91,5 +67,34 @@ fn vast_broadcast_views_are_refused_unread() -> Result<()> {
         Rotation::from_cos_sin(&cos, &cos, HEAD_DIM, Pairing::HalfSplit),
         &["at most", "17179869184"],
     );
+    Ok(())
+}
+
+#[test]
+fn vast_heads_into_a_cache_with_no_blocks_are_refused() -> Result<()> {
+    let rotation = embedding(DEFAULT, CPU)?
+        .at(0..1)?
+        .with_layout(HeadLayout::TokensFirst);
+    let (one, slots) = (
+        Tensor::ones(1, DType::F32, CPU)?,
+        Tensor::new(&[-1i64], CPU)?,
+    );
+    let run = |heads: usize, dim: usize, dtype, norm: Option<HeadNorm>| {
+        let (v, cache) = (
+            one.broadcast_as((1, heads, dim))?,
+            Tensor::zeros((0, 1, heads, dim), dtype, CPU)?,
+        );
+        let v = Operand::copied(&v).to(Destination::paged(&cache, &slots));
+        rotation.run([norm.as_ref().map_or(v, |norm| v.with_norm(norm))])
+    };
+    for dtype in [DType::F32, DType::F16] {
+        let mentions = ["at most 1048576 channels", "1099511627776"];
+        assert_refused(run(1, 1 << 40, dtype, None), &mentions);
+        let norm = HeadNorm::rms(&one.broadcast_as(1 << 40)?, 1e-6)?.across_heads();
+        assert_refused(run(1 << 36, 16, dtype, Some(norm)), &mentions);
+        // Nothing is written, so nothing has to be done for each head.
+        run(1 << 36, 16, dtype, None)?;
+        run(1, 1 << 20, dtype, None)?;
+    }
     Ok(())
 }

@@ -14,6 +14,7 @@ mod gradients;
 mod guards;
 #[cfg(feature = "metal")]
 mod metal;
+mod moves;
 mod positions;
 mod properties;
 mod serving;

@@ -42,6 +42,14 @@ impl Pages {
             [blocks, size, h, runs, run]
                 if (h, runs.checked_mul(run)) == (heads, Some(head_dim)) =>
             {
+                if runs == heads && runs > 1 && looks_unpermuted(cache, run) {
+                    refuse!(
+                        "rope: the paged cache of {name} is contiguous {:?}, which may be vLLM's \
+                         [blocks, heads, head_dim / x, block_size, x]; if so, pass \
+                         `cache.permute((0, 3, 1, 2, 4))`, and otherwise `cache.flatten_from(3)`",
+                        cache.dims()
+                    )
+                }
                 if run == 1 {
                     (blocks, size, head_dim, 0, stride[3])
                 } else if runs == 1 || stride[4].checked_mul(run) == Some(stride[3]) {
@@ -95,4 +103,11 @@ impl Pages {
         );
         Ok((pages, strides))
     }
+}
+
+/// Whether a cache of five dimensions lies as vLLM stores keys. Where `block_size` is `head_dim / x`,
+/// as is usual, its shape alone would pass for the permuted view.
+fn looks_unpermuted(cache: &Tensor, run: usize) -> bool {
+    const PACK_BYTES: usize = 16;
+    cache.is_contiguous() && run * cache.dtype().size_in_bytes() == PACK_BYTES
 }

@@ -164,6 +164,9 @@ impl Case {
                 let mut cache = memory.place(&dims, dtype, seed + 2, device)?;
                 if x.is_none() {
                     cache.view = cache.view.squeeze(3)?;
+                } else if cache.view.is_contiguous() && dims[2] == dims[3] {
+                    // In five dimensions it could be vLLM's without its `permute`, which is refused.
+                    cache.view = cache.view.flatten_from(3)?;
                 }
                 tensors.dst = Some(cache);
                 tensors.slots = Some(self.slots(pages, device)?);
