@@ -37,9 +37,7 @@ use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 pub(crate) use job::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
 use output::Output;
 use plan::{Format, OPERANDS, Plan, buffer};
-pub(crate) use plan::{check_positions, counts, protect_cache};
-#[cfg(any(feature = "cuda", feature = "metal"))]
-use portable as fallback;
+pub(crate) use plan::{check_positions, counts};
 pub use portable::KernelPath;
 use requests::Requests;
 pub use slots::SlotMapping;

@@ -60,7 +60,6 @@ fn positions() -> Result<()> {
     let ids = |dims: &[usize], dtype| Tensor::zeros(dims, dtype, CPU).unwrap();
     let (start, end) = (5, 2);
     assert_refused(rope.at(start..end), &["5..2"]);
-    assert_refused(rope.at(7), &["offset..offset + tokens", "7"]);
     assert_refused(rope.at(usize::MAX - 1..usize::MAX), &["i64"]);
     assert_refused(rope.at(Positions::per_row(&[usize::MAX], 2)), &["i64"]);
     assert_refused(rope.at(0..1 << 62), &["fit in memory"]);
@@ -152,7 +151,6 @@ fn a_refused_write_leaves_both_tensors_as_they_were() -> Result<()> {
         let dims = [1, 4, 3, HEAD_DIM];
         let (q, untouched) = (noise(&dims, 1, device)?, noise(&dims, 1, device)?);
         let var = Var::from_vec(vec![1f32; q.elem_count()], &dims[..], device)?;
-        let cache_view = rope.cos().narrow(0, 0, 6)?.reshape((1, 1, 3, HEAD_DIM))?;
         for (k, mentions) in [
             (q.clone(), "overlap"),
             (q.narrow(1, 3, 1)?, "overlap"),
@@ -162,7 +160,6 @@ fn a_refused_write_leaves_both_tensors_as_they_were() -> Result<()> {
             ),
             (var.as_tensor().clone(), "Var"),
             (var.narrow(1, 0, 1)?, "Var"),
-            (cache_view, "cache"),
         ] {
             assert_refused(rotation.apply_in_place(&q, &k), &[mentions]);
             assert_refused(rotation.apply_in_place(&k, &q), &[mentions]);

@@ -31,7 +31,7 @@ fn storage_of_another_dtype_is_refused() -> Result<()> {
     assert_refused(rotation.apply_one(&liar), &mentions);
     assert_refused(rotation.apply_one_in_place(&liar), &mentions);
     assert_refused(rotation.apply_one_into(&honest, &liar), &mentions);
-    assert_refused(rope.at(&swapped(&[2], DType::U32)?), &["U32 tensor"]);
+    assert_refused(rope.at(&swapped(&[2], DType::U32)?), &["U32", "F64"]);
     Ok(())
 }
 

@@ -12,13 +12,18 @@ mod fused;
 mod gpu;
 mod gradients;
 mod guards;
+mod layers;
+mod lengths;
 #[cfg(feature = "metal")]
 mod metal;
 mod moves;
 mod positions;
 mod properties;
+mod scale;
+mod server;
 mod serving;
 mod threads;
+mod traps;
 
 use std::sync::LazyLock;
 

@@ -64,23 +64,23 @@ fn scores_depend_only_on_distance_and_lengths_are_kept() -> Result<()> {
 }
 
 #[test]
-fn a_huge_advertised_length_keeps_a_small_exact_cache() -> Result<()> {
+fn a_huge_advertised_length_keeps_a_small_cache_and_exact_angles() -> Result<()> {
     let json = r#"{"head_dim": 128, "rope_theta": 5e5, "max_position_embeddings": 10485760}"#;
-    let rope = RotaryEmbedding::new(&RopeConfig::from_json(json)?, CPU)?;
-    let (rows, pairs) = rope.cos().dims2()?;
-    assert_eq!(
-        (rope.sin().dims2()?, rope.cos().dtype()),
-        ((rows, 64), DType::F32)
-    );
-    assert!(2 * rows * pairs * 4 <= 16 << 20);
+    let config = RopeConfig::from_json(json)?;
+    let build = || RotaryEmbedding::new(&config, CPU);
+    assert!(allocations::bytes_allocated(|| build().map(drop))? < 17 << 20);
 
-    let (cos, sin) = (
-        values(&rope.cos().get(rows - 1)?),
-        values(&rope.sin().get(rows - 1)?),
-    );
-    for (pair, frequency) in rope.frequencies().inv_freq().iter().enumerate() {
-        let angle = (rows - 1) as f64 * frequency;
-        assert!((cos[pair] - angle.cos()).abs() < 2e-7 && (sin[pair] - angle.sin()).abs() < 2e-7);
+    // The last row of a cache of 16 MiB, and the last position of the model.
+    let rope = build()?;
+    for position in [32_767, 10_485_759] {
+        let (cos, sin) = rope.at(position..position + 1)?.cos_sin(DType::F32)?;
+        let (cos, sin) = (values(&cos), values(&sin));
+        for (pair, frequency) in rope.frequencies().inv_freq().iter().enumerate() {
+            let angle = position as f64 * frequency;
+            assert!(
+                (cos[pair] - angle.cos()).abs() < 2e-7 && (sin[pair] - angle.sin()).abs() < 2e-7
+            );
+        }
     }
     Ok(())
 }
@@ -110,7 +110,7 @@ fn agrees_with_candle_nn_and_with_its_own_tables_handed_back() -> Result<()> {
     let frequencies = embedding(DEFAULT, CPU)?.frequencies().clone();
     for pairing in [Pairing::HalfSplit, Pairing::Interleaved] {
         let ours = RotaryEmbedding::from_frequencies(frequencies.clone(), HEAD_DIM, pairing, CPU)?;
-        let (cos, sin) = (ours.cos().narrow(0, 9, 5)?, ours.sin().narrow(0, 9, 5)?);
+        let (cos, sin) = ours.at(9..14)?.cos_sin(DType::F32)?;
         let got = ours.at(9..14)?.apply_one(&x)?;
         let theirs = if pairing == Pairing::HalfSplit {
             rope

@@ -7,8 +7,6 @@ use crate::ops::Job;
 use crate::ops::overlap::{Overlap, View};
 use crate::ops::storage::Buffers;
 
-const CACHE: &str = "the cos/sin cache";
-
 impl Plan {
     /// All of a paged cache counts as written, since its slots may be out of the host's sight.
     #[inline]
@@ -50,7 +48,7 @@ impl Plan {
             }
         };
         if shares(buffer::TABLE) || shares(buffer::SIN) {
-            return refusal(&jobs[i], dst, Overlap::Yes, CACHE);
+            return refusal(&jobs[i], dst, Overlap::Yes, "the cosines and sines");
         }
         for (j, (job, other)) in jobs.iter().zip(&self.operands).enumerate() {
             let in_place = i == j && operand.pages.is_none() && operand.src == operand.dst;
@@ -112,21 +110,6 @@ impl Plan {
             strides: [at.batch, at.head, at.token, 0, at.channel],
         }
     }
-}
-
-/// Refuses to write into an embedding's `cache` in a call that reads another table.
-pub(crate) fn protect_cache(cache: &Tensor, jobs: &[Job]) -> Result<()> {
-    for job in jobs {
-        if let Some(dst) = job.dst
-            && std::ptr::eq(
-                crate::ops::lock::lock_of(dst),
-                crate::ops::lock::lock_of(cache),
-            )
-        {
-            return refusal(job, dst, Overlap::Yes, CACHE);
-        }
-    }
-    Ok(())
 }
 
 #[cold]

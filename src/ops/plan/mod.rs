@@ -11,7 +11,6 @@ use std::ops::Deref;
 
 use super::Channels;
 pub(super) use super::format::{Format, Stored};
-pub(crate) use aliasing::protect_cache;
 pub(super) use pages::Pages;
 pub(crate) use shapes::{check_positions, counts};
 

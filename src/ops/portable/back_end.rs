@@ -46,17 +46,26 @@ pub(in crate::ops) fn table(
         IdKind::Absent => Tensor::zeros(dims.map(|dim| dim.0).to_vec(), DType::F64, &Device::Cpu)?,
         _ => read_back(buffers.get(table::buffer::IDS)?, plan.id_offset, &dims)?,
     };
-    let mut radians = Vec::new();
-    for row in ids.to_dtype(DType::F64)?.to_vec3::<f64>()? {
-        for (token, ids) in (0..).zip(row) {
-            let counted = (plan.start + plan.step * token) as f64;
-            let pairs = std::iter::zip(&angles.radians, &angles.axes);
-            radians.extend(pairs.map(|(frequency, &axis)| (ids[axis] + counted) * frequency));
+    let (mut cosines, mut sines) = (Vec::new(), Vec::new());
+    for (batch, row) in ids
+        .to_dtype(DType::F64)?
+        .to_vec3::<f64>()?
+        .iter()
+        .enumerate()
+    {
+        for (token, ids) in row.iter().enumerate() {
+            let counted = (plan.start + plan.step * token as i64) as f64;
+            let segment = angles.segment(batch * plan.tokens + token);
+            for (frequency, &axis) in std::iter::zip(&segment.steps.radians, &angles.axes) {
+                let (sin, cos) = ((ids[axis] + counted) * frequency).sin_cos();
+                cosines.push(cos * segment.scale);
+                sines.push(sin * segment.scale);
+            }
         }
     }
-    let radians = Tensor::new(radians, &Device::Cpu)?;
+    cosines.append(&mut sines);
     let dst = held(buffers, table::buffer::TABLE)?;
-    let table = Tensor::cat(&[radians.cos()?, radians.sin()?], 0)?.to_dtype(dst.dtype())?;
+    let table = Tensor::new(cosines, &Device::Cpu)?.to_dtype(dst.dtype())?;
     write(&table.to_device(&dst.device())?, dst, 0, &[1])
 }
 
