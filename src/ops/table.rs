@@ -19,7 +19,6 @@ pub(super) mod buffer {
 pub(crate) struct Angles {
     /// In the order of `[batch, tokens]`. There is one, unless requests differ in frequencies.
     pub(super) segments: Vec<Segment>,
-    pub(super) radians: Vec<f64>,
     pub(super) axes: Vec<usize>,
     /// One more than the largest of `axes`.
     pub axis_count: usize,
@@ -66,7 +65,6 @@ impl Angles {
                 steps: Arc::new(steps),
                 scale: 1.0,
             }],
-            radians: radians.to_vec(),
             axis_count: axes.iter().max().map_or(1, |axis| axis + 1),
             axes: axes.to_vec(),
         }

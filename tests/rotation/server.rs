@@ -198,7 +198,7 @@ fn serve(model: &Model, key: &dyn Fn(usize) -> FrequencyKey) -> Result<Vec<(usiz
         .into_iter()
         .enumerate()
     {
-        let token = |i| ((7 * i + if i < 9 { 0 } else { own }) % VOCABULARY) as u32;
+        let token = |i: usize| ((7 * i + if i < 9 { 0 } else { own }) % VOCABULARY) as u32;
         server.admit(&Vec::from_iter((0..len).map(token)), prompt_len);
         server.step()?;
         server.step()?;

@@ -123,7 +123,9 @@ fn many_small_shifts_are_lost_in_bf16() -> Result<()> {
         Ok((squares(&(keys.to_dtype(DType::F32)? - &wanted)?)? / squares(&wanted)?).sqrt())
     };
     let (many, one) = (error(1024)?, error(1)?);
-    assert!(many > 0.4 && one < 0.0026, "{many} and {one}");
-    eprintln!("MEASURED {many} {one}");
+    assert!(
+        (0.53..0.55).contains(&many) && (0.0021..0.0023).contains(&one),
+        "{many} and {one}"
+    );
     Ok(())
 }

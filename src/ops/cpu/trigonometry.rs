@@ -157,8 +157,9 @@ fn fill_f64(segment: &Segment, axes: &[usize], positions: &[Position], [cos, sin
     for (pair, (radians, axis)) in segment.steps.radians.iter().zip(axes).enumerate() {
         let position = positions.get(*axis).unwrap_or(&positions[0]);
         let angle = (position.whole as f64 + f64::from(position.fraction)) * radians;
-        cos[pair].write(angle.cos() * segment.scale);
-        sin[pair].write(angle.sin() * segment.scale);
+        let (sine, cosine) = angle.sin_cos();
+        cos[pair].write(cosine * segment.scale);
+        sin[pair].write(sine * segment.scale);
     }
 }
 
