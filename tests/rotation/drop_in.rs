@@ -123,7 +123,7 @@ fn assert_gradients(
             let mut inputs = inputs.each_ref();
             inputs[which] = changed;
             let y = call(inputs)?;
-            (wide(y.dims(), 9)? * y)?.sum_all()
+            wide(y.dims(), 9)? * y
         };
         let var = Var::from_tensor(input)?;
         let tracked = loss(&var)?;
@@ -131,8 +131,11 @@ fn assert_gradients(
         let gradient = tracked.backward()?.get(&var).unwrap().clone();
         for seed in 10..13 {
             let step = (wide(input.dims(), seed)? * 1e-6)?;
-            let change = ((loss(&(input + &step)?)? - loss(&(input - &step)?)?)? / 2.0)?;
-            assert!(distance(&(&gradient * step)?.sum_all()?, &change) < 1e-13);
+            // The difference of two sums would be mostly their rounding errors.
+            let change =
+                ((loss(&(input + &step)?)? - loss(&(input - &step)?)?)? / 2.0)?.sum_all()?;
+            let error = distance(&(&gradient * step)?.sum_all()?, &change);
+            assert!(error < 1e-13, "input {which}: {error} in {change}");
         }
     }
     Ok(())
@@ -204,10 +207,14 @@ fn learned_angles_get_gradients_through_every_kind_of_operand() -> Result<()> {
 fn cos_sin_gives_candle_nn_the_rotation_itself() -> Result<()> {
     for parameters in [DEFAULT, YARN, DYNAMIC, LONGROPE, MROPE] {
         let rope = embedding(parameters, CPU)?;
-        let rows = rope.at(Positions::per_row(&[3, 900], 5))?;
+        let rows = rope.at(Positions::per_row(&[3, 900], 5).with_seq_len(905))?;
         for (rotation, dims) in [
             (rope.at(7..12)?, &[5, PAIRS][..]),
-            (rope.at(700..705)?.inverse(), &[5, PAIRS]),
+            (
+                rope.at(Positions::from(700..705).with_seq_len(705))?
+                    .inverse(),
+                &[5, PAIRS],
+            ),
             (rows, &[2, 5, PAIRS]),
         ] {
             for (dtype, bound) in [(DType::F32, 1e-6), (DType::F64, 1e-14)] {
