@@ -1,12 +1,18 @@
-//! The arithmetic of the backward pass, on the channels of one head.
+//! The arithmetic of the backward pass, on one head of a few tokens.
+//!
+//! Each vector of channels goes through all of the tokens, so that its weights and their gradients
+//! stay in registers.
 
 use std::ops::Range;
 
 use crate::ops::Channels;
-use crate::ops::cpu::memory::{CACHE_LINE, prefetch};
+use crate::ops::cpu::memory::prefetch;
 use crate::ops::cpu::norm::factor;
 use crate::ops::cpu::vector::{Element, Float, Scalar, Vector};
 use crate::ops::plan::Format;
+
+/// Few enough that a head of them stays in the first-level cache from one pass to the next.
+pub(super) const MAX_TOKENS: usize = 8;
 
 /// The lanes of the widest vector. Element `i` of a run of channels adds into partial sum
 /// `i % PARTIAL_SUMS` whatever the vector, so that every level gives the same bits.
@@ -28,8 +34,8 @@ impl<F: Float> PartialSums<F> {
 #[derive(Clone, Copy)]
 pub(super) struct Means<F> {
     factor: F,
-    /// `mean(back * weight * unit)`: the part of the gradient along `x`, which a norm ignores.
-    along: F,
+    /// `-mean(back * weight * unit)`, which cancels the part of the gradient along `x`.
+    against: F,
 }
 
 impl<F: Float> Means<F> {
@@ -68,40 +74,49 @@ impl<F: Float> Means<F> {
         let [squares, products] = totals;
         std::array::from_fn(|i| {
             let factor = factor(squares[i], width, eps);
-            let along = products[i] * factor / width;
-            Self { factor, along }
+            let against = -products[i] * factor / width;
+            Self { factor, against }
         })
     }
 }
 
-/// What is done to each channel. It is a constant wherever [`Head::run`] is inlined.
+/// What is done to each channel. The variant is a constant wherever [`Head::run`] is inlined.
 pub(super) enum Pass<'a, F> {
     /// Writes the gradients of a head that has no norm.
     WithoutNorm,
-    /// Adds to a norm's sums, and writes nothing else.
-    Sum(&'a mut PartialSums<F>),
+    /// Adds to each token's sums, and writes nothing else.
+    Sum(&'a mut [PartialSums<F>; MAX_TOKENS]),
     /// Writes the gradients of a head that has a norm.
-    WithNorm(Means<F>),
+    WithNorm(&'a [Means<F>; MAX_TOKENS]),
 }
 
-/// One head of one token. The names are those of the formulas in `mod.rs`.
+/// Where one head of a tensor lies in each token.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<T> {
+    pub first: *mut T,
+    pub token: usize,
+    pub channel: usize,
+    /// Leads to the head that is run next, to prefetch it. It may wrap, and lead anywhere.
+    pub ahead: usize,
+}
+
+/// One head of at most [`MAX_TOKENS`] tokens. The names are those of the formulas in `mod.rs`.
 ///
-/// To run it, each pointer must be valid for the head's channels or pairs, and the `of_` pointers
-/// be valid for writing and overlap nothing.
+/// To run it, each pointer must be valid for the head's channels or pairs in each token. The `of_`
+/// pointers must be valid for writing, and overlap neither each other nor anything that is read.
 pub(super) struct Head<T: Element> {
     pub channels: Channels,
-    pub x: *const T,
-    pub g: *const T,
-    /// How far apart the channels of `x` are, and those of `g`.
-    pub steps: [usize; 2],
-    /// Null if it is not wanted.
-    pub of_x: *mut T,
-    /// In `x`, `g` and `of_x`, to ask for that memory ahead of its use.
-    pub to_next_head: [usize; 3],
-    /// The cosines and the sines.
+    pub tokens: usize,
+    pub x: Rows<T>,
+    pub g: Rows<T>,
+    /// Its channels are adjacent.
+    pub of_x: Option<Rows<T>>,
+    /// The first token's cosines and sines.
     pub angles: [*const T::Float; 2],
-    pub scales: [T::Float; 2],
     pub of_angles: Option<[*mut T::Float; 2]>,
+    /// From one token to the next, in both of those.
+    pub row_stride: usize,
+    pub scales: [T::Float; 2],
     /// These two are in the order of `weight_index`. [`Pass::WithoutNorm`] uses neither.
     pub weights: *const T::Float,
     pub of_weights: *mut T::Float,
@@ -168,9 +183,9 @@ impl<T: Element> Head<T> {
         mut run: Run<N>,
         pass: &mut Pass<T::Float>,
     ) {
-        // SAFETY: a CPU with `V` has the narrower vectors, and only one lane meets other steps than 1.
+        // SAFETY: a CPU with `V` has the narrower vectors, and only one lane meets channels that are apart.
         unsafe {
-            if self.steps == [1, 1] {
+            if (self.x.channel, self.g.channel) == (1, 1) {
                 self.advance::<V, N, INTERLEAVED>(&mut run, pass);
                 if run.left.is_empty() {
                     return;
@@ -187,87 +202,122 @@ impl<T: Element> Head<T> {
     ///
     /// # Safety
     ///
-    /// That of [`Self::finish`], and both steps must be 1 unless `V` has one lane. What the run has
-    /// done must be a multiple of the lanes.
+    /// The type's contract must hold, the CPU support `V`, and the run lie inside the head. Channels
+    /// must be adjacent unless `V` has one lane. What the run has done must fill whole vectors.
     #[inline(always)]
     unsafe fn advance<V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>(
         &self,
         run: &mut Run<N>,
         pass: &mut Pass<T::Float>,
     ) {
-        debug_assert!(run.left.start.is_multiple_of(V::LANES));
+        debug_assert!(run.left.start.is_multiple_of(V::LANES) && self.tokens <= MAX_TOKENS);
         while run.left.start + V::LANES <= run.left.end {
             let i = run.left.start;
             run.left.start += V::LANES;
-            let (pair, in_weights) = (run.first_pair + i, run.channels.map(|first| first + i));
+            let in_weights = run.channels.map(|first| first + i);
             let channels: [usize; N] = match INTERLEAVED {
                 true => std::array::from_fn(|member| run.channels[0] + 2 * i + member),
                 false => in_weights,
             };
-            if V::LANES > 1 {
-                self.prefetch::<V, N>(pass, run.channels[0] + N * i);
-            }
-            // SAFETY: a vector's worth of the run is left, so every channel and pair is the head's.
-            // The lanes divide both `i` and `PARTIAL_SUMS`, so a vector of sums ends inside them.
+            // SAFETY: a vector's worth of the run is left, so every channel and pair is the head's,
+            // and the loop stays within its tokens. The lanes divide both `i` and `PARTIAL_SUMS`, so
+            // a vector of sums ends inside them.
             unsafe {
-                let x = load::<T, V, N, INTERLEAVED>(self.x, self.steps[0], channels);
-                let g = load::<T, V, N, INTERLEAVED>(self.g, self.steps[1], channels);
-                let back = self.rotate_back(g, pair);
-                let (mut normed, mut of_x) = (x, back);
-                match pass {
-                    Pass::WithoutNorm => {}
-                    Pass::Sum(PartialSums([squares, products])) => {
-                        let squares = squares.as_mut_ptr().add(i % PARTIAL_SUMS);
-                        let products = products.as_mut_ptr().add(i % PARTIAL_SUMS);
-                        let mut sums = [V::load(squares), V::load(products)];
-                        for m in 0..N {
-                            let of_unit = back[m].mul(V::load(self.weights.add(in_weights[m])));
-                            sums = [x[m].mul_add(x[m], sums[0]), of_unit.mul_add(x[m], sums[1])];
-                        }
-                        sums[0].store(squares);
-                        sums[1].store(products);
-                        continue;
+                let [mut weights, mut of_weights] = [[V::splat(0.0.into()); N]; 2];
+                for m in 0..N {
+                    if !matches!(pass, Pass::WithoutNorm) {
+                        weights[m] = V::load(self.weights.add(in_weights[m]));
                     }
-                    Pass::WithNorm(Means { factor, along }) => {
-                        let (factor, against) = (V::splat(*factor), V::splat(-*along));
-                        for m in 0..N {
-                            let weight = V::load(self.weights.add(in_weights[m]));
-                            let unit = x[m].mul(factor);
-                            add_product(self.of_weights.add(in_weights[m]), back[m], unit);
-                            normed[m] = unit.mul(weight);
-                            of_x[m] = unit.mul_add(against, back[m].mul(weight)).mul(factor);
-                        }
+                    if matches!(pass, Pass::WithNorm(_)) {
+                        of_weights[m] = V::load(self.of_weights.add(in_weights[m]));
                     }
                 }
-                if let (Some([of_cos, of_sin]), &[a, b], &[g_a, g_b]) =
-                    (self.of_angles, &normed[..], &g[..])
-                {
-                    let [cos_scale, sin_scale] = self.scales;
-                    let by_cos = g_a.mul_add(a, g_b.mul(b));
-                    let by_sin = g_b.mul_sub(a, g_a.mul(b));
-                    add_product(of_cos.add(pair), by_cos, V::splat(cos_scale));
-                    add_product(of_sin.add(pair), by_sin, V::splat(sin_scale));
+                for token in 0..self.tokens {
+                    if V::LANES > 1 {
+                        self.prefetch::<V, N, INTERLEAVED>(pass, token, channels);
+                    }
+                    let pair = token * self.row_stride + run.first_pair + i;
+                    let x = self.x.load::<V, N, INTERLEAVED>(token, channels);
+                    let g = self.g.load::<V, N, INTERLEAVED>(token, channels);
+                    let back = self.rotate_back(g, pair);
+                    let (mut normed, mut of_x) = (x, back);
+                    match pass {
+                        Pass::WithoutNorm => {}
+                        Pass::Sum(sums) => {
+                            let PartialSums([squares, products]) = sums.get_unchecked_mut(token);
+                            let squares = squares.as_mut_ptr().add(i % PARTIAL_SUMS);
+                            let products = products.as_mut_ptr().add(i % PARTIAL_SUMS);
+                            let mut sums = [V::load(squares), V::load(products)];
+                            for m in 0..N {
+                                let of_unit = back[m].mul(weights[m]);
+                                sums =
+                                    [x[m].mul_add(x[m], sums[0]), of_unit.mul_add(x[m], sums[1])];
+                            }
+                            sums[0].store(squares);
+                            sums[1].store(products);
+                            continue;
+                        }
+                        Pass::WithNorm(means) => {
+                            let means = means.get_unchecked(token);
+                            let (factor, against) =
+                                (V::splat(means.factor), V::splat(means.against));
+                            for m in 0..N {
+                                let unit = x[m].mul(factor);
+                                of_weights[m] = back[m].mul_add(unit, of_weights[m]);
+                                normed[m] = unit.mul(weights[m]);
+                                of_x[m] =
+                                    unit.mul_add(against, back[m].mul(weights[m])).mul(factor);
+                            }
+                        }
+                    }
+                    if let (Some([of_cos, of_sin]), &[a, b], &[g_a, g_b]) =
+                        (self.of_angles, &normed[..], &g[..])
+                    {
+                        let [cos_scale, sin_scale] = self.scales;
+                        let by_cos = g_a.mul_add(a, g_b.mul(b));
+                        let by_sin = g_b.mul_sub(a, g_a.mul(b));
+                        add_product(of_cos.add(pair), by_cos, V::splat(cos_scale));
+                        add_product(of_sin.add(pair), by_sin, V::splat(sin_scale));
+                    }
+                    if let Some(rows) = self.of_x {
+                        rows.store::<V, N, INTERLEAVED>(of_x, token, channels);
+                    }
                 }
-                if !self.of_x.is_null() {
-                    store::<T, V, N, INTERLEAVED>(of_x, self.of_x, channels);
+                if matches!(pass, Pass::WithNorm(_)) {
+                    for m in 0..N {
+                        of_weights[m].store(self.of_weights.add(in_weights[m]));
+                    }
                 }
             }
         }
     }
 
-    /// Asks for `N` vectors of the next head from `channel` on, of what this pass is first to touch.
+    /// Prefetches the same channels of the next head, in the tensors that this pass touches first.
     #[inline(always)]
-    fn prefetch<V: Vector, const N: usize>(&self, pass: &Pass<T::Float>, channel: usize) {
-        let [to_x, to_g, to_of_x] = self.to_next_head;
-        for line in 0..(N * V::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
-            let channel = channel + line * CACHE_LINE / size_of::<T>();
-            if !matches!(pass, Pass::WithNorm(_)) {
-                prefetch(self.x.wrapping_add(channel + to_x));
-                prefetch(self.g.wrapping_add(channel + to_g));
+    fn prefetch<V: Vector, const N: usize, const INTERLEAVED: bool>(
+        &self,
+        pass: &Pass<T::Float>,
+        token: usize,
+        mut channels: [usize; N],
+    ) {
+        if INTERLEAVED {
+            channels[N - 1] = channels[0] + V::LANES;
+        }
+        let ask = |rows: Rows<T>| {
+            let next = rows
+                .first
+                .wrapping_add(token * rows.token)
+                .wrapping_add(rows.ahead);
+            for channel in channels {
+                prefetch(next.wrapping_add(channel));
             }
-            if !matches!(pass, Pass::Sum(_)) && !self.of_x.is_null() {
-                prefetch(self.of_x.wrapping_add(channel + to_of_x));
-            }
+        };
+        if !matches!(pass, Pass::WithNorm(_)) {
+            ask(self.x);
+            ask(self.g);
+        }
+        if let (Pass::WithoutNorm | Pass::WithNorm(_), Some(of_x)) = (pass, self.of_x) {
+            ask(of_x);
         }
     }
 
@@ -294,63 +344,65 @@ impl<T: Element> Head<T> {
     }
 }
 
-/// Reads a vector for each member of a pair. Those of the first pair are at `channels`.
-///
-/// # Safety
-///
-/// The CPU must support `V`, and `head` hold those channels `step` apart. `step` must be 1 unless
-/// `V` has one lane, and `N` be 2 if `INTERLEAVED`.
-#[inline(always)]
-unsafe fn load<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>(
-    head: *const T,
-    step: usize,
-    channels: [usize; N],
-) -> [V; N] {
-    debug_assert!(step == 1 || V::LANES == 1);
-    let step = if V::LANES == 1 { step } else { 1 };
-    // SAFETY: interleaved pairs fill two vectors from the first channel on, and otherwise each
-    // member fills one from its own. Only bf16 is read as packed.
-    unsafe {
-        let first = head.add(channels[0] * step);
-        let members = match (INTERLEAVED && V::LANES > 1, T::FORMAT) {
-            (false, _) => [V::load(first), V::load(head.add(channels[N - 1] * step))],
-            (true, Format::BF16) => V::load_packed(first),
-            (true, _) => V::unzip([V::load(first), V::load(first.add(V::LANES))]),
-        };
-        std::array::from_fn(|member| members[member])
+impl<T: Element> Rows<T> {
+    /// Reads a vector for each member of a pair. Those of the first pair are at `channels`.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must support `V`, and the token have those channels. They must be adjacent unless `V`
+    /// has one lane, and `N` be 2 if `INTERLEAVED`.
+    #[inline(always)]
+    unsafe fn load<V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>(
+        self,
+        token: usize,
+        channels: [usize; N],
+    ) -> [V; N] {
+        debug_assert!(self.channel == 1 || V::LANES == 1);
+        let step = if V::LANES == 1 { self.channel } else { 1 };
+        // SAFETY: interleaved pairs fill two vectors from the first channel on, and otherwise each
+        // member fills one from its own. Only bf16 is read as packed.
+        unsafe {
+            let head = self.first.add(token * self.token);
+            let first = head.add(channels[0] * step);
+            let members = match (INTERLEAVED && V::LANES > 1, T::FORMAT) {
+                (false, _) => [V::load(first), V::load(head.add(channels[N - 1] * step))],
+                (true, Format::BF16) => V::load_packed(first),
+                (true, _) => V::unzip([V::load(first), V::load(first.add(V::LANES))]),
+            };
+            std::array::from_fn(|member| members[member])
+        }
     }
-}
 
-/// Writes what [`load`] reads with a step of 1.
-///
-/// # Safety
-///
-/// `head` must be valid for writing those channels, and `N` be 2 if `INTERLEAVED`.
-#[inline(always)]
-unsafe fn store<
-    T: Element,
-    V: Vector<Float = T::Float>,
-    const N: usize,
-    const INTERLEAVED: bool,
->(
-    members: [V; N],
-    head: *mut T,
-    channels: [usize; N],
-) {
-    // SAFETY: a `V` exists, so the CPU supports it, and the channels are those of `load`.
-    unsafe {
-        let (first, both) = (head.add(channels[0]), [members[0], members[N - 1]]);
-        match (INTERLEAVED, T::FORMAT) {
-            (false, _) => {
-                for (member, channel) in members.into_iter().zip(channels) {
-                    member.store(head.add(channel));
+    /// Writes what [`Self::load`] reads.
+    ///
+    /// # Safety
+    ///
+    /// The token must have those channels, adjacent and valid for writing. `N` must be 2 if
+    /// `INTERLEAVED`.
+    #[inline(always)]
+    unsafe fn store<V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>(
+        self,
+        members: [V; N],
+        token: usize,
+        channels: [usize; N],
+    ) {
+        // SAFETY: a `V` exists, so the CPU supports it. Interleaved pairs fill two vectors from the
+        // first channel on, and otherwise each member fills one from its own. Only bf16 is packed.
+        unsafe {
+            let head = self.first.add(token * self.token);
+            let (first, both) = (head.add(channels[0]), [members[0], members[N - 1]]);
+            match (INTERLEAVED, T::FORMAT) {
+                (false, _) => {
+                    for (member, channel) in members.into_iter().zip(channels) {
+                        member.store(head.add(channel));
+                    }
                 }
-            }
-            (true, Format::BF16) => V::store_packed(both, first),
-            (true, _) => {
-                let [low, high] = V::zip(both);
-                low.store(first);
-                high.store(first.add(V::LANES));
+                (true, Format::BF16) => V::store_packed(both, first),
+                (true, _) => {
+                    let [low, high] = V::zip(both);
+                    low.store(first);
+                    high.store(first.add(V::LANES));
+                }
             }
         }
     }

@@ -6,12 +6,11 @@
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use super::head::{Head, Means, PartialSums, Pass};
+use super::head::{Head, MAX_TOKENS, Means, PartialSums, Pass, Rows};
 use crate::ops::cpu::level::Level;
 use crate::ops::cpu::vector::{Element, Kernel, Vector};
 use crate::ops::plan::{Plan, Strides};
 
-const BAND_TOKENS: usize = 8;
 /// With fewer, clearing and adding a piece's partial sums would take a noticeable time.
 const MIN_PIECE_TOKENS: usize = 16;
 /// Enough for every thread to take several.
@@ -103,7 +102,7 @@ impl<T: Element> Work<'_, T> {
                         piece,
                         batch: repeat + next / tokens,
                         first,
-                        len: BAND_TOKENS.min(tokens - first).min(end - next),
+                        len: MAX_TOKENS.min(tokens - first).min(end - next),
                     };
                     next += band.len;
                     // SAFETY: the band lies in one row of the batch and in this call's piece.
@@ -119,7 +118,7 @@ impl<T: Element> Work<'_, T> {
     }
 }
 
-/// Every head of at most [`BAND_TOKENS`] tokens.
+/// Every head of at most [`MAX_TOKENS`] tokens.
 struct Band<'a, T: Element> {
     work: &'a Work<'a, T>,
     piece: usize,
@@ -129,14 +128,29 @@ struct Band<'a, T: Element> {
 }
 
 impl<T: Element> Band<'_, T> {
-    /// `token` counts from the band's first, and `in_norm` from the first head of a norm.
+    /// `in_norm` counts from the first head of a norm.
     #[inline(always)]
-    fn head(&self, token: usize, head: usize, in_norm: usize) -> Head<T> {
-        let Self { work, batch, .. } = *self;
-        let (plan, token) = (work.plan, self.first + token);
+    fn head(&self, head: usize, in_norm: usize) -> Head<T> {
+        let Self {
+            work,
+            batch,
+            first,
+            len,
+            ..
+        } = *self;
+        let plan = work.plan;
         let [x, g] = [&plan.operands[0], &plan.operands[1]];
-        let at = |s: &Strides| s.offset + batch * s.batch + head * s.head + token * s.token;
-        let row = batch * plan.table_batch_stride + token * plan.table_token_stride;
+        let rows = |storage: *const T, s: &Strides| Rows {
+            first: (storage.cast_mut())
+                .wrapping_add(s.offset + batch * s.batch + head * s.head + first * s.token),
+            token: s.token,
+            channel: s.channel,
+            ahead: match head + 1 < x.heads {
+                true => s.head,
+                false => (len * s.token).wrapping_sub(head * s.head),
+            },
+        };
+        let row = batch * plan.table_batch_stride + first * plan.table_token_stride;
         let (weights, of_weights) = match &work.norm {
             Some(norm) => {
                 let first = in_norm * x.channels.head_dim;
@@ -148,14 +162,11 @@ impl<T: Element> Band<'_, T> {
         };
         Head {
             channels: x.channels,
-            x: work.x.wrapping_add(at(&x.src)),
-            g: work.g.wrapping_add(at(&g.src)),
-            steps: [x.src.channel, g.src.channel],
-            of_x: match work.of_x.is_null() {
-                true => null_mut(),
-                false => work.of_x.wrapping_add(at(&work.of_x_strides)),
-            },
-            to_next_head: [x.src.head, g.src.head, work.of_x_strides.head],
+            tokens: len,
+            x: rows(work.x, &x.src),
+            g: rows(work.g, &g.src),
+            of_x: (!work.of_x.is_null()).then(|| rows(work.of_x, &work.of_x_strides)),
+            row_stride: plan.table_token_stride,
             angles: work.angles.map(|first| first.wrapping_add(row)),
             scales: plan.scales.map(super::Float::nearest),
             of_angles: (work.of_angles).map(|both| both.map(|first| first.wrapping_add(row))),
@@ -175,34 +186,26 @@ impl<T: Element, const INTERLEAVED: bool> Kernel for Paired<'_, T, INTERLEAVED> 
         let Self(band) = self;
         let operand = &band.work.plan.operands[0];
         let Some(norm) = &band.work.norm else {
-            for head in 0..operand.heads {
-                for token in 0..band.len {
-                    let head = band.head(token, head, 0);
-                    // SAFETY: the head is one of the band's, whose gradients are this thread's.
-                    unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithoutNorm) }
-                }
+            for head in (0..operand.heads).map(|head| band.head(head, 0)) {
+                // SAFETY: the head is one of the band's, whose gradients are this thread's.
+                unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithoutNorm) }
             }
             return;
         };
         let normed_together = norm.weights.len() / operand.channels.head_dim;
         for first in (0..operand.heads).step_by(normed_together) {
-            let mut sums = [PartialSums::new(); BAND_TOKENS];
-            for in_norm in 0..normed_together {
-                for (token, sums) in sums[..band.len].iter_mut().enumerate() {
-                    let head = band.head(token, first + in_norm, in_norm);
-                    // SAFETY: the head is one of the band's, and has weights.
-                    unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::Sum(sums)) }
+            let mut sums = [PartialSums::new(); MAX_TOKENS];
+            // SAFETY: the CPU supports `V`, and so its vector of f64. Each head is one of the band's,
+            // whose gradients are this thread's, and has weights.
+            unsafe {
+                for in_norm in 0..normed_together {
+                    let head = band.head(first + in_norm, in_norm);
+                    head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::Sum(&mut sums));
                 }
-            }
-            // SAFETY: the CPU supports `V`, and so its vector of f64.
-            let means: [Means<_>; BAND_TOKENS] =
-                unsafe { Means::of::<T::Lanes<V>, _>(&sums, norm.weights.len(), norm.eps) };
-            for in_norm in 0..normed_together {
-                for (token, &means) in means[..band.len].iter().enumerate() {
-                    let head = band.head(token, first + in_norm, in_norm);
-                    // SAFETY: the head is one of the band's, whose gradients are this thread's, and
-                    // has weights.
-                    unsafe { head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithNorm(means)) }
+                let means = Means::of::<T::Lanes<V>, _>(&sums, norm.weights.len(), norm.eps);
+                for in_norm in 0..normed_together {
+                    let head = band.head(first + in_norm, in_norm);
+                    head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithNorm(&means));
                 }
             }
         }
