@@ -17,11 +17,11 @@ use candle_core::Device;
 use candle_rope::KernelPath;
 use clap::Parser;
 
-use caches::Conversion;
+use caches::{Conversion, Move};
 use cases::Case;
 use company::Threads;
 use drop_in::DropIn;
-use layer::Layer;
+use layer::{AcrossHeads, Layer};
 use row::Row;
 use training::Training;
 
@@ -50,19 +50,14 @@ fn main() -> Result<()> {
         false if cfg!(feature = "metal") => Device::new_metal(0)?,
         _ => Device::Cpu,
     };
-    let mut rows: Vec<Box<dyn Row>> = Vec::new();
-    rows.extend(Case::all(&device).into_iter().map(|row| Box::new(row) as _));
-    rows.extend(Layer::all().into_iter().map(|row| Box::new(row) as _));
-    rows.extend(DropIn::all().into_iter().map(|row| Box::new(row) as _));
-    rows.extend(Conversion::all().into_iter().map(|row| Box::new(row) as _));
-    rows.extend(
-        Training::all(&device)
-            .into_iter()
-            .map(|row| Box::new(row) as _),
-    );
-    if device.is_cpu() {
-        rows.extend(Threads::all().map(|row| Box::new(row) as _));
-    }
+    let rows = boxed(Case::all(&device))
+        .chain(boxed(Layer::all()))
+        .chain(boxed(AcrossHeads::all()))
+        .chain(boxed(DropIn::all()))
+        .chain(boxed(Conversion::all()))
+        .chain(boxed(Move::all()))
+        .chain(boxed(Training::all(&device)))
+        .chain(boxed(Threads::all().filter(|_| device.is_cpu())));
     println!("{}", row::HEADER);
     for row in rows {
         let label = row.label();
@@ -73,6 +68,10 @@ fn main() -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn boxed(rows: impl IntoIterator<Item: Row + 'static>) -> impl Iterator<Item = Box<dyn Row>> {
+    rows.into_iter().map(|row| Box::new(row) as _)
 }
 
 /// The portable path's times must not pass for those of the kernels.
