@@ -41,6 +41,13 @@ pub struct Case {
     pub expected: Tensors,
 }
 
+impl Case {
+    /// Two checkpoints share this tower's config, so the caller has to say that its pairs are adjacent.
+    pub fn needs_interleaving_stated(&self) -> bool {
+        self.name == "axial_mistral_large4"
+    }
+}
+
 #[derive(Deserialize)]
 pub struct Facts {
     pub tower: String,

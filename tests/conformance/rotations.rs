@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device, safetensors};
-use candle_rope::{ConfigReader, NoteKind, Positions, RopeConfig, RotaryEmbedding, Tower};
+use candle_rope::{ConfigReader, NoteKind, Pairing, Positions, RopeConfig, RotaryEmbedding, Tower};
 
 use crate::cases::{self, Case, Tensors};
 use crate::{check_all, common, ensure_close, ensure_equal};
@@ -25,6 +25,7 @@ fn rotate_meets_every_case() {
 fn a_departure_is_noted_exactly_where_transformers_differs() {
     let mut cases = cases::all();
     cases.retain(|case| case.facts.error_mentions.is_none() && case.is_departure.is_some());
+    cases.retain(|case| !is_rightly_refused(case));
     let check = |case: &Case| {
         let config = config(case)?;
         let mut departures = config
@@ -47,6 +48,10 @@ fn a_departure_is_noted_exactly_where_transformers_differs() {
 
 fn whole_config(case: &Case) -> candle_rope::Result<RopeConfig> {
     match case.facts.tower.as_str() {
+        "vision" if case.needs_interleaving_stated() => ConfigReader::new()
+            .tower(Tower::Vision)
+            .pairing(Pairing::Interleaved)
+            .read(&case.config),
         "vision" => ConfigReader::new().tower(Tower::Vision).read(&case.config),
         _ => RopeConfig::from_json(&case.config),
     }
@@ -156,6 +161,10 @@ fn through_example(case: &Case) -> Result<Tensors> {
         command.args(["--layer-type", layer_type]);
     }
     command.args(case.facts.layer.map(|layer| format!("--layer={layer}")));
+    command.args(
+        case.needs_interleaving_stated()
+            .then_some("--pairing=interleaved"),
+    );
     let run = command.output()?;
     if !run.status.success() {
         let stderr = String::from_utf8(run.stderr)?;
@@ -163,6 +172,10 @@ fn through_example(case: &Case) -> Result<Tensors> {
         bail!(stderr);
     }
     Ok(safetensors::load(output, &Device::Cpu)?)
+}
+
+fn is_rightly_refused(case: &Case) -> bool {
+    case.facts.may_refuse && config(case).is_err()
 }
 
 fn judge(case: &Case, outcome: Result<Tensors>) -> Result<()> {
@@ -175,7 +188,7 @@ fn judge(case: &Case, outcome: Result<Tensors>) -> Result<()> {
         ensure!(message.contains(word), "{word} is not in: {message}");
         return Ok(());
     }
-    if case.facts.may_refuse && outcome.is_err() && config(case).is_err() {
+    if outcome.is_err() && is_rightly_refused(case) {
         return Ok(());
     }
     let rotated = outcome?;

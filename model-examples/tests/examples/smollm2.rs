@@ -121,7 +121,7 @@ fn check(model: &Model, recording: &Recording, case: &Case) -> Result<()> {
 
 #[test]
 #[ignore = "downloads a model"]
-fn smollm2_is_the_default_and_answers_under_every_rope_type() -> Result<()> {
+fn smollm2_is_the_default_and_answers_under_every_rope_type_of_a_decoder() -> Result<()> {
     let answer = default_answer(&[])?;
     assert!(answer.contains("light"), "{answer}");
     // The model was not trained under these, so each is mild.
@@ -129,8 +129,9 @@ fn smollm2_is_the_default_and_answers_under_every_rope_type() -> Result<()> {
         json!({"rope_type": "default"}),
         json!({"rope_type": "linear", "factor": 1.1}),
         json!({"rope_type": "dynamic", "factor": 2}),
-        json!({"rope_type": "ntk", "alpha": 2}),
-        json!({"rope_type": "stepped_ntk"}),
+        json!({"rope_type": "dynamic", "alpha": 2}),
+        json!({"rope_type": "gte_ntk", "factor": 2}),
+        json!({"rope_type": "stepped_ntk", "original_max_position_embeddings": 2048}),
         json!({"rope_type": "yarn", "factor": 2}),
         json!({"rope_type": "llama3", "factor": 2, "low_freq_factor": 1, "high_freq_factor": 4}),
         longrope(4096),
