@@ -17,7 +17,7 @@ const Q_HEADS: usize = 32;
 const KV_HEADS: usize = 8;
 const HEAD_DIM: usize = 128;
 const EPS: f64 = 1e-6;
-const CACHE_TOKENS: usize = 2000;
+const MIN_CACHE_TOKENS: usize = 2000;
 const OFFSET: usize = 100;
 const BLOCK_SIZE: usize = 16;
 
@@ -64,7 +64,13 @@ impl Row for Layer {
 }
 
 impl Layer {
-    pub fn all() -> Vec<Self> {
+    pub fn all(device: &Device) -> Vec<Self> {
+        // On a GPU, 512 tokens take no longer than the launch.
+        let sizes: &[usize] = if device.is_cpu() {
+            &[1, 512]
+        } else {
+            &[1, 512, 8192]
+        };
         let mut layers = Vec::new();
         for cache in [
             Cache::Buffer,
@@ -73,7 +79,7 @@ impl Layer {
             Cache::PackedPages,
         ] {
             for dtype in [DType::F32, DType::BF16] {
-                layers.extend([1, 512].map(|tokens| Self {
+                layers.extend(sizes.iter().map(|&tokens| Self {
                     cache,
                     dtype,
                     tokens,
@@ -124,7 +130,7 @@ impl Layer {
     }
 
     fn ours_paged(&self, rotation: Rotation, norm: HeadNorm, device: &Device) -> Result<Call> {
-        let (blocks, heads, dim) = (CACHE_TOKENS / BLOCK_SIZE, KV_HEADS, HEAD_DIM);
+        let (blocks, heads, dim) = (self.cache_tokens() / BLOCK_SIZE, KV_HEADS, HEAD_DIM);
         let x = 16 / self.dtype.size_in_bytes();
         let cache = |dims: &[usize]| Tensor::ones(dims, self.dtype, device);
         let (keys, values) = match self.cache {
@@ -189,6 +195,10 @@ impl Layer {
         Ok([project(Q_HEADS)?, project(KV_HEADS)?, project(KV_HEADS)?])
     }
 
+    fn cache_tokens(&self) -> usize {
+        MIN_CACHE_TOKENS.max((OFFSET + self.tokens).next_multiple_of(BLOCK_SIZE))
+    }
+
     fn bytes(&self) -> usize {
         let channels = (Q_HEADS + 2 * KV_HEADS) * HEAD_DIM;
         self.tokens * channels * self.dtype.size_in_bytes()
@@ -199,7 +209,7 @@ impl Layer {
     }
 
     fn buffer(&self, device: &Device) -> Result<Tensor> {
-        let dims = (1, KV_HEADS, CACHE_TOKENS, HEAD_DIM);
+        let dims = (1, KV_HEADS, self.cache_tokens(), HEAD_DIM);
         Tensor::ones(dims, self.dtype, device)
     }
 }
@@ -241,13 +251,14 @@ impl Row for AcrossHeads {
 }
 
 impl AcrossHeads {
-    pub fn all() -> Vec<Self> {
+    pub fn all(device: &Device) -> Vec<Self> {
+        let many = if device.is_cpu() { 2048 } else { 32_768 };
         let mut rows = Vec::new();
         for dtype in [DType::F32, DType::BF16] {
             for (pairing, tokens) in [
                 (Pairing::HalfSplit, 1),
-                (Pairing::HalfSplit, 2048),
-                (Pairing::Interleaved, 2048),
+                (Pairing::HalfSplit, many),
+                (Pairing::Interleaved, many),
             ] {
                 rows.push(Self {
                     dtype,

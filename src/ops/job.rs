@@ -153,6 +153,8 @@ pub(crate) struct Job<'a> {
     pub scale: Option<f32>,
     /// Whether `src` is `dst`, and is read at the places that `offset` or `slots` name.
     pub in_cache: bool,
+    /// Whether `src` is a gradient, in a backward pass.
+    pub is_gradient: bool,
     /// What `slots` came from, if the host has checked them.
     pub mapping: Option<&'a SlotMapping>,
 }
@@ -171,6 +173,7 @@ impl<'a> Job<'a> {
             slots: None,
             scale: None,
             in_cache: false,
+            is_gradient: false,
             mapping: None,
         }
     }
@@ -180,6 +183,12 @@ impl<'a> Job<'a> {
             dst: Some(dst),
             ..self
         }
+    }
+
+    /// Whether the job records a backward pass, or is a part of one.
+    #[inline(always)]
+    pub(super) fn is_training(&self) -> bool {
+        self.is_gradient || self.src.track_op() || self.norm.is_some_and(|x| x.weight.track_op())
     }
 
     /// Whether the destination is the very tensor that is read.

@@ -14,10 +14,10 @@ use std::time::Duration;
 use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor};
 use parking_lot::RwLock;
 
-use super::error::{refusal, refuse};
+use super::error::refuse;
 use super::lock::borrow;
 use super::output::Output;
-use super::storage::{BUFFERS, Buffers, Held};
+use super::storage::{BUFFERS, BufferSet, Buffers, Held};
 
 /// It grows with each attempt, so that it outlasts whoever has the lock.
 const FIRST_TIMEOUT: Duration = Duration::from_micros(500);
@@ -31,10 +31,14 @@ pub(super) struct Requests<'a> {
     new: [Option<&'a mut Storage>; BUFFERS],
     /// For each buffer, the buffer that holds its storage, which is often itself.
     owner: [usize; BUFFERS],
-    /// A bit for each buffer that is written.
-    written: u16,
-    /// A bit for each owner whose storage several tensors view.
-    shared: u16,
+    /// The buffers that have a tensor, and those that have a new storage.
+    named: BufferSet,
+    filled: BufferSet,
+    written: BufferSet,
+    /// The buffers of step 2.
+    to_borrow: BufferSet,
+    /// The owners whose storage several tensors view.
+    shared: BufferSet,
     /// The locks of step 1, in the first `lock_count` places and in the order of their addresses.
     locks: [Option<Lock<'a>>; BUFFERS],
     lock_count: usize,
@@ -58,13 +62,15 @@ type Attempt<'a> = std::result::Result<Result<()>, Lock<'a>>;
 impl<'a> Requests<'a> {
     #[inline(always)]
     pub fn new() -> Self {
-        const { assert!(BUFFERS <= u16::BITS as usize) };
         Self {
             tensors: [None; BUFFERS],
             new: [const { None }; BUFFERS],
             owner: std::array::from_fn(|buffer| buffer),
-            written: 0,
-            shared: 0,
+            named: BufferSet::EMPTY,
+            filled: BufferSet::EMPTY,
+            written: BufferSet::EMPTY,
+            to_borrow: BufferSet::EMPTY,
+            shared: BufferSet::EMPTY,
             locks: [None; BUFFERS],
             lock_count: 0,
             timeout: FIRST_TIMEOUT,
@@ -74,19 +80,20 @@ impl<'a> Requests<'a> {
     #[inline(always)]
     pub fn read(&mut self, buffer: usize, tensor: &'a Tensor) {
         self.tensors[buffer] = Some(tensor);
+        self.named.insert(buffer);
     }
 
     #[inline(always)]
     pub fn write(&mut self, buffer: usize, tensor: &'a Tensor) {
-        self.tensors[buffer] = Some(tensor);
-        self.written |= 1 << buffer;
+        self.read(buffer, tensor);
+        self.written.insert(buffer);
     }
 
     /// Writes to the very tensor that the earlier buffer `source` reads.
     #[inline(always)]
     pub fn overwrite(&mut self, buffer: usize, source: usize) {
         self.reread(buffer, source);
-        self.written |= 1 << source;
+        self.written.insert(source);
     }
 
     /// Reads the very tensor that the earlier buffer `other` does.
@@ -98,6 +105,7 @@ impl<'a> Requests<'a> {
     #[inline(always)]
     pub fn fill(&mut self, buffer: usize, output: &'a mut Output) {
         self.new[buffer] = Some(output.unwritten());
+        self.filled.insert(buffer);
     }
 
     /// Calls `work` once, with every storage locked and every tensor checked to lie inside its own.
@@ -111,27 +119,24 @@ impl<'a> Requests<'a> {
     }
 
     fn lock_and_run(&mut self, work: Work) -> Result<()> {
-        for buffer in 0..BUFFERS {
-            if let Some(tensor) = self.tensors[buffer]
-                && !self.is_borrowed(buffer, tensor)
-            {
-                self.find_lock(buffer, tensor);
+        for buffer in self.named {
+            let tensor = self.tensor(buffer);
+            match tensor.device().is_cpu() && !self.written.contains(buffer) {
+                true => self.to_borrow.insert(buffer),
+                false => self.find_lock(buffer, tensor),
             }
         }
         loop {
-            match self.borrow_from(0, &[None; BUFFERS], work) {
+            match self.borrow_all(self.to_borrow, &[None; BUFFERS], work) {
                 Ok(outcome) => return outcome,
                 Err(missed) => self.wait_for(missed),
             }
         }
     }
 
-    fn writes(&self, buffer: usize) -> bool {
-        self.written & 1 << buffer != 0
-    }
-
-    fn is_borrowed(&self, buffer: usize, tensor: &Tensor) -> bool {
-        self.owner[buffer] == buffer && !self.writes(buffer) && tensor.device().is_cpu()
+    #[inline(always)]
+    fn tensor(&self, buffer: usize) -> &'a Tensor {
+        self.tensors[buffer].expect("a named buffer has a tensor")
     }
 
     fn locks(&self) -> impl Iterator<Item = Lock<'a>> {
@@ -141,11 +146,13 @@ impl<'a> Requests<'a> {
     /// Lets `buffer`, and those that reread it, use the storage that `owner` holds.
     #[inline(never)]
     fn share(&mut self, buffer: usize, owner: usize) {
-        for other in self.owner.iter_mut().filter(|other| **other == buffer) {
-            *other = owner;
+        for other in &mut self.owner {
+            *other = if *other == buffer { owner } else { *other };
         }
-        self.shared |= 1 << owner;
-        self.written |= u16::from(self.writes(buffer)) << owner;
+        self.shared.insert(owner);
+        if self.written.contains(buffer) {
+            self.written.insert(owner);
+        }
     }
 
     fn find_lock(&mut self, buffer: usize, tensor: &'a Tensor) {
@@ -157,7 +164,9 @@ impl<'a> Requests<'a> {
             return self.share(buffer, same.owner);
         }
         // With one order, calls of this op that write the same tensors never wait in a circle.
-        self.locks.copy_within(place..self.lock_count, place + 1);
+        if place < self.lock_count {
+            self.locks.copy_within(place..self.lock_count, place + 1);
+        }
         self.lock_count += 1;
         self.locks[place] = Some(Lock {
             lock,
@@ -169,13 +178,10 @@ impl<'a> Requests<'a> {
         });
     }
 
-    /// Borrows the buffers from `first` on, and goes on inside the last of them.
-    fn borrow_from(&mut self, first: usize, borrowed: &Borrowed, work: Work) -> Attempt<'a> {
-        for buffer in first..BUFFERS {
-            let Some(tensor) = self.tensors[buffer].filter(|x| self.is_borrowed(buffer, x)) else {
-                continue;
-            };
-            let inside = borrow(tensor, |storage| {
+    /// Borrows the buffers that are `left`, and goes on inside the last of them.
+    fn borrow_all(&mut self, mut left: BufferSet, borrowed: &Borrowed, work: Work) -> Attempt<'a> {
+        while let Some(buffer) = left.next() {
+            let inside = borrow(self.tensor(buffer), |storage| {
                 let address = std::ptr::from_ref(storage).addr();
                 let written = self.locks().find(|lock| lock.address == address);
                 if let Some(lock) = written {
@@ -185,16 +191,10 @@ impl<'a> Requests<'a> {
                 }
                 let mut borrowed = *borrowed;
                 borrowed[buffer] = Some(storage);
-                Some(self.borrow_from(buffer + 1, &borrowed, work))
+                Some(self.borrow_all(left, &borrowed, work))
             });
-            match inside {
-                Some(Some(attempt)) => return attempt,
-                Some(None) => {}
-                None => {
-                    return Ok(Err(refusal(format_args!(
-                        "rope: a CPU tensor must have CPU storage"
-                    ))));
-                }
+            if let Some(Some(attempt)) = inside {
+                return attempt;
             }
         }
         self.take_locks(borrowed, work)
@@ -202,21 +202,24 @@ impl<'a> Requests<'a> {
 
     #[inline(never)]
     fn take_locks(&mut self, borrowed: &Borrowed, work: Work) -> Attempt<'a> {
-        let mut buffers = Buffers::new(self.owner, self.shared, borrowed);
-        for lock in self.locks() {
-            let held = match self.writes(lock.owner) {
+        let locks = &self.locks[..self.lock_count];
+        let mut buffers = Buffers::new(&self.owner, borrowed, self.to_borrow, self.shared);
+        for &lock in locks.iter().flatten() {
+            let held = match self.written.contains(lock.owner) {
                 true => lock.lock.try_write_for(self.timeout).map(Held::Write),
                 false => (lock.lock.try_read_recursive_for(self.timeout)).map(Held::Read),
             };
-            buffers.held[lock.owner] = Some(held.ok_or(lock)?);
+            buffers.hold(lock.owner, held.ok_or(lock)?);
         }
-        for (buffer, new) in self.new.iter_mut().enumerate() {
-            if let Some(storage) = new {
-                buffers.held[buffer] = Some(Held::New(storage));
-            } else if let Some(tensor) = self.tensors[buffer]
-                && let Err(error) = buffers.check(buffer, tensor)
-            {
+        for buffer in self.named {
+            if let Err(error) = buffers.check(buffer, self.tensor(buffer)) {
                 return Ok(Err(error));
+            }
+        }
+        // No attempt follows this one, so it can have them.
+        for buffer in self.filled {
+            if let Some(storage) = self.new[buffer].take() {
+                buffers.hold(buffer, Held::New(storage));
             }
         }
         Ok(work(&mut buffers))
@@ -225,7 +228,7 @@ impl<'a> Requests<'a> {
     /// Whoever had that lock may have wanted one of ours, and finishes before we try again.
     #[cold]
     fn wait_for(&mut self, missed: Lock) {
-        match self.writes(missed.owner) {
+        match self.written.contains(missed.owner) {
             true => drop(missed.lock.write()),
             false => drop(missed.lock.read_recursive()),
         }

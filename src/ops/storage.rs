@@ -1,5 +1,6 @@
 //! The storage behind the tensors of one launch, while it is locked.
 
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 
 use candle_core::backend::BackendStorage;
@@ -10,6 +11,38 @@ use super::error::refuse;
 
 /// The most buffers that a launch has.
 pub(super) const BUFFERS: usize = super::plan::buffer::COUNT;
+
+/// Some buffers, by number. A call uses few of them, and its loops visit only those.
+#[derive(Clone, Copy)]
+pub(super) struct BufferSet(u16);
+
+impl BufferSet {
+    pub const EMPTY: Self = {
+        assert!(BUFFERS <= u16::BITS as usize);
+        Self(0)
+    };
+
+    #[inline(always)]
+    pub fn insert(&mut self, buffer: usize) {
+        self.0 |= 1 << buffer;
+    }
+
+    #[inline(always)]
+    pub fn contains(self, buffer: usize) -> bool {
+        self.0 & (1 << buffer) != 0
+    }
+}
+
+impl Iterator for BufferSet {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        let first = (self.0 != 0).then_some(self.0.trailing_zeros() as usize)?;
+        self.0 &= self.0 - 1;
+        Some(first)
+    }
+}
 
 /// Access to one storage, for as long as this lives.
 pub(super) enum Held<'a> {
@@ -71,28 +104,45 @@ impl Contents<'_> {
 /// The buffers of one launch, from [`Requests::lock`](super::requests::Requests::lock).
 pub(super) struct Buffers<'a> {
     /// By owner, each storage that is new, is written, or is on a GPU.
-    pub held: [Option<Held<'a>>; BUFFERS],
+    pub held: ManuallyDrop<[Option<Held<'a>>; BUFFERS]>,
     /// By owner, each CPU storage that is only read.
     pub borrowed: &'a [Option<&'a CpuStorage>; BUFFERS],
     /// For each buffer, the buffer under which its storage is found. One that is not in use has none.
-    pub owner: [usize; BUFFERS],
-    /// A bit for each owner in `held` whose storage several tensors view.
-    shared: u16,
+    pub owner: &'a [usize; BUFFERS],
+    /// No other owner has anything in `held` or in `borrowed`.
+    pub in_use: BufferSet,
+    /// The owners in `held` whose storage several tensors view.
+    shared: BufferSet,
+}
+
+impl Drop for Buffers<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.in_use.for_each(|owner| self.held[owner] = None);
+    }
 }
 
 impl<'a> Buffers<'a> {
     #[inline(always)]
     pub fn new(
-        owner: [usize; BUFFERS],
-        shared: u16,
+        owner: &'a [usize; BUFFERS],
         borrowed: &'a [Option<&'a CpuStorage>; BUFFERS],
+        in_use: BufferSet,
+        shared: BufferSet,
     ) -> Self {
         Self {
-            held: [const { None }; BUFFERS],
+            held: ManuallyDrop::new([const { None }; BUFFERS]),
             borrowed,
             owner,
+            in_use,
             shared,
         }
+    }
+
+    #[inline(always)]
+    pub fn hold(&mut self, owner: usize, held: Held<'a>) {
+        self.held[owner] = Some(held);
+        self.in_use.insert(owner);
     }
 
     #[inline]
@@ -110,7 +160,7 @@ impl<'a> Buffers<'a> {
     pub fn may_have_neighbours(&self, buffer: usize) -> bool {
         let owner = self.owner[buffer];
         let is_on_metal = || matches!(self.held[owner].as_deref(), Some(Storage::Metal(_)));
-        self.shared & 1 << owner != 0 || (cfg!(feature = "metal") && is_on_metal())
+        self.shared.contains(owner) || (cfg!(feature = "metal") && is_on_metal())
     }
 
     /// Whether the written buffer `a` is the same memory as `b`.

@@ -49,17 +49,17 @@ impl Addresses<'_> {
 pub(super) fn addresses<'a>(buffers: &'a mut Buffers) -> Addresses<'a> {
     let null = std::ptr::null_mut();
     let mut starts = [null; BUFFERS];
-    for (owner, start) in starts.iter_mut().enumerate() {
+    for owner in buffers.in_use {
         let written = buffers.held[owner].as_mut().and_then(Held::writable);
         if let Some(storage) = buffers.borrowed[owner] {
-            *start = with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null);
+            starts[owner] = with_vec!(storage, |vec| vec.as_ptr() as *mut u8, null);
         } else if let Some(Storage::Cpu(storage)) = written {
-            *start = with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null);
+            starts[owner] = with_vec!(storage, |vec| vec.as_mut_ptr().cast(), null);
         }
     }
     Addresses {
         starts,
-        owner: &buffers.owner,
+        owner: buffers.owner,
     }
 }
 

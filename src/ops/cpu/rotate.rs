@@ -13,7 +13,7 @@ use super::memory::{Addresses, addresses};
 use super::norm::{TokenFactors, WidenWeights};
 use super::scatter::{Spacing, copy_heads};
 use super::slots::Slots;
-use super::threads::for_ranges;
+use super::threads::for_plan_ranges;
 use super::tile::{Extent, Heads, MAX_HEADS, MAX_TOKENS, Tile};
 use super::vector::{Element, Float};
 use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides, buffer};
@@ -63,7 +63,7 @@ unsafe fn run<T: Element>(level: Level, plan: &Plan, addresses: &Addresses) {
         .fold(0, usize::saturating_add)
         .saturating_mul(size_of::<T>());
     let bands = plan.batch * plan.tokens.div_ceil(band_tokens::<T>());
-    for_ranges(bands, bytes, |bands| {
+    for_plan_ranges(plan, bands, bytes, |bands| {
         for (index, operand) in plan.operands.iter().enumerate() {
             if operand.heads > 0 {
                 let pass = Pass {
@@ -336,6 +336,7 @@ impl Pass<'_> {
         } = tile;
         let mut token_factors = [MaybeUninit::<T::Float>::uninit(); MAX_TOKENS];
         let token_factors = token_factors.as_mut_ptr().cast::<T::Float>();
+        let follows_slots = operand.in_cache && size_of::<D>() > 1 && !self.scatters();
         let bands_per_row = plan.tokens.div_ceil(band_tokens::<T>());
         for band in bands {
             let batch = band / bands_per_row;
@@ -362,6 +363,19 @@ impl Pass<'_> {
                 tile.dst.first = dst.at(place, 0).wrapping_add(block * dst_strides.batch);
                 debug_assert!(tokens <= MAX_TOKENS);
                 tile.tokens = tokens;
+                if let Some(slots) = slots.as_ref().filter(|_| follows_slots) {
+                    // A lone token's successor is anywhere, so its stride is free to point there for
+                    // the prefetch. A step backwards wraps around.
+                    let next = (tokens == 1)
+                        .then(|| slots.place(batch, token + 1, plan))
+                        .flatten();
+                    let stride = next.map_or(dst.token, |[block, place]| {
+                        let next = dst.at(place, 0).wrapping_add(block * dst_strides.batch);
+                        next.addr().wrapping_sub(tile.dst.first.addr()) / size_of::<D>()
+                    });
+                    (tile.src.token, tile.dst.token, tile.prefetches) =
+                        (stride, stride, next.is_some());
+                }
                 if operand.norm.is_some_and(|norm| norm.across_heads) {
                     (tile.heads, tile.weights) = (operand.heads, weights);
                     let factors = TokenFactors {

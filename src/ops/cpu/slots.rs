@@ -39,6 +39,13 @@ impl<'a> Slots<'a> {
         slot.try_into().ok()
     }
 
+    /// The block and the place of a token, unless it is skipped or past the end of its row.
+    #[inline]
+    pub fn place(&self, batch: usize, token: usize, plan: &Plan) -> Option<[usize; 2]> {
+        let slot = (token < plan.tokens).then(|| self.get(batch, token))?? as usize;
+        Some([slot / self.pages.block_size, slot % self.pages.block_size])
+    }
+
     /// The block and the place of the first of `tokens`, and how many of them follow on from there.
     #[inline(never)]
     pub fn run(&self, batch: usize, tokens: Range<usize>) -> Option<([usize; 2], usize)> {

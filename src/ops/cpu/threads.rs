@@ -4,6 +4,9 @@
 //! take milliseconds to schedule one. That rules out Candle's barrier pool, which waits for all of
 //! its threads. It also never waits through rayon, where it would run other tasks, one of which
 //! could want a storage lock that it holds.
+//!
+//! Training is the exception, and uses the barrier pool. Candle's backward pass adds gradients on that
+//! pool just before each of our calls, and its threads then spin on the cores that rayon's would need.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,6 +14,8 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
 use candle_core::utils::barrier_pool;
+
+use crate::ops::plan::Plan;
 
 /// Below this many bytes, waking threads that sleep through a model's matmuls saves nothing.
 pub(in crate::ops) const PARALLEL_BYTES: usize = 2 << 20;
@@ -31,15 +36,41 @@ struct Cursor(AtomicUsize);
 /// helps with the others, so that a slow or absent thread holds nobody up.
 #[inline]
 pub(super) fn for_ranges(items: usize, bytes: usize, work: impl Fn(Range<usize>) + Sync) {
+    run_on(Pool::Rayon, items, bytes, work)
+}
+
+/// [`for_ranges`] on the pool that suits a plan.
+#[inline]
+pub(super) fn for_plan_ranges(
+    plan: &Plan,
+    items: usize,
+    bytes: usize,
+    work: impl Fn(Range<usize>) + Sync,
+) {
+    let pool = if plan.is_training {
+        Pool::Barrier
+    } else {
+        Pool::Rayon
+    };
+    run_on(pool, items, bytes, work)
+}
+
+enum Pool {
+    Rayon,
+    Barrier,
+}
+
+#[inline(always)]
+fn run_on(pool: Pool, items: usize, bytes: usize, work: impl Fn(Range<usize>) + Sync) {
     if bytes < PARALLEL_BYTES || items == 1 {
         work(0..items)
     } else {
-        share(items, &work)
+        share(pool, items, &work)
     }
 }
 
 #[inline(never)]
-fn share(items: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+fn share(pool: Pool, items: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
     // The barrier pool's size is how Candle tells of `CANDLE_NUM_THREADS`.
     let allowed = rayon_core::current_num_threads().min(barrier_pool().n_workers() + 1);
     let threads = allowed.min(MAX_THREADS).min(items);
@@ -49,7 +80,7 @@ fn share(items: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
     let region_len = items.div_ceil(threads);
     let piece_len = region_len.div_ceil(PIECES_PER_THREAD);
     let cursors: [Cursor; MAX_THREADS] = Default::default();
-    with_helpers(threads - 1, &|home| {
+    let task = |home: usize| {
         for region in (0..threads).map(|step| (home + step) % threads) {
             let end = items.min((region + 1) * region_len);
             loop {
@@ -61,7 +92,12 @@ fn share(items: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
                 work(start..end.min(start + piece_len));
             }
         }
-    });
+    };
+    match pool {
+        Pool::Rayon => with_helpers(threads - 1, &task),
+        // Unlike `execute`, this does not deadlock on one of the pool's own threads.
+        Pool::Barrier => barrier_pool().execute_chunked(threads, |homes| homes.for_each(task)),
+    }
 }
 
 type Task<'a> = &'a (dyn Fn(usize) + Sync);

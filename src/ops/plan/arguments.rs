@@ -40,6 +40,7 @@ impl Plan {
             table_batch_stride: 0,
             table_token_stride: 0,
             scales: [turn.cos_scale, turn.sin_scale],
+            is_training: table.is_learned(),
         });
         let plan = &mut whole.0;
         for operand in &mut plan.operands {
@@ -79,6 +80,7 @@ impl Plan {
             operand.heads = if is_idle { 0 } else { dims[1] };
             operand.writes_rest = job.norm.is_some() || !job.is_in_place();
             operand.src = strides;
+            plan.is_training |= job.is_training();
             if let Some(norm) = job.norm {
                 operand.norm = Some(check_norm(job, norm, dims[1], dims[3])?);
             }

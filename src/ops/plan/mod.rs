@@ -112,6 +112,8 @@ pub(super) struct Checked {
     pub table_token_stride: usize,
     /// What the cosine and the sine are multiplied by.
     pub scales: [f64; 2],
+    /// Whether the call records a backward pass, or is a part of one.
+    pub is_training: bool,
 }
 
 impl Plan {

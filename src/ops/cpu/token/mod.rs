@@ -34,6 +34,8 @@ use slices::{Slices, Value};
 /// How much of each head of a destination is asked for ahead: all of a small one.
 const PREFETCHED_BYTES: usize = 256;
 
+const HEADS_AHEAD: usize = 2;
+
 /// The widest head that it norms.
 const MAX_NORMED: usize = 512;
 
@@ -120,6 +122,12 @@ fn prefetch_layout(tensor: &Tensor) {
     prefetch(tensor.device());
 }
 
+/// Apart from its caller's loops, which would each have a copy.
+#[inline(never)]
+fn prefetch_heads<T>(first: *const T, heads: &Slices) {
+    (0..heads.count).for_each(|head| prefetch(first.wrapping_add(head * heads.stride)));
+}
+
 struct Call<'a, T> {
     level: Level,
     turn: &'a Turn,
@@ -183,13 +191,17 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
             return self.lock_and_run();
         };
         borrow(read.tensor, |storage| {
-            self.read_from[index] = read.first_in::<T>(storage)?;
+            let first = read.first_in::<T>(storage)?;
+            // Angles and weights have left the caches, and can arrive while the rest is locked.
+            prefetch(first);
+            prefetch(first.cast::<T::Float>().wrapping_add(read.stride));
+            self.read_from[index] = first;
             self.borrow_and_run(index + 1)
         })?
     }
 
     /// Writes nothing until every destination is locked.
-    #[inline(always)]
+    #[inline(never)]
     fn lock_and_run(&mut self) -> Option<()> {
         let mut guards = [const { None::<StorageMutRef> }; OPERANDS];
         for (index, guard) in guards.iter_mut().enumerate() {
@@ -219,8 +231,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
                 if let (Some((dst, _)), Some(_)) =
                     (&self.writes[index], &self.reads[SOURCES + index])
                 {
-                    let first = self.written_to[index].wrapping_byte_add(line);
-                    (0..dst.count).for_each(|head| prefetch(first.wrapping_add(head * dst.stride)));
+                    prefetch_heads(self.written_to[index].wrapping_byte_add(line), dst);
                 }
             }
         }
@@ -229,12 +240,13 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
     /// # Safety
     ///
     /// Each of `reads` and `writes` must have its pointer, and its storage must still be locked.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn run_job(&mut self, index: usize, job: &Job) {
         let heads = |first: *const T, head| Heads {
             first: first.cast_mut(),
             head,
-            token: 0,
+            // There is no next token, so this only says how far ahead the tile prefetches.
+            token: HEADS_AHEAD.wrapping_mul(head),
         };
         let dst = self.writes[index].map(|(dst, _)| (dst, self.written_to[index].cast_const()));
         let src =
@@ -271,7 +283,8 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
             weights: std::ptr::null(),
             token_factors: std::ptr::null(),
             eps: Float::nearest(0.0),
-            prefetches: false,
+            // In f64, a token and its result no longer fit in the first-level cache.
+            prefetches: T::FORMAT == Format::F64,
         };
         // SAFETY: the channels have been checked, and each pointer begins a slice of its type that
         // spans its heads. The destination is the source itself, is new, or is in a storage whose
