@@ -51,8 +51,8 @@ fn main() -> Result<()> {
         _ => Device::Cpu,
     };
     let rows = boxed(Case::all(&device))
-        .chain(boxed(Layer::all()))
-        .chain(boxed(AcrossHeads::all()))
+        .chain(boxed(Layer::all(&device)))
+        .chain(boxed(AcrossHeads::all(&device)))
         .chain(boxed(DropIn::all()))
         .chain(boxed(Conversion::all()))
         .chain(boxed(Move::all()))

@@ -122,7 +122,10 @@ impl Saved {
             (turn.layout, gradient) = (HeadLayout::TokensFirst, gradient.transpose(1, 2)?);
         }
         if self.rotates {
-            let job = Job::rotated("the gradient", &gradient);
+            let job = Job {
+                is_gradient: true,
+                ..Job::rotated("the gradient", &gradient)
+            };
             [gradient] = super::rotate(&turn, self.table(), [job])?;
         }
         gradient.reshape(self.src.shape())

@@ -28,7 +28,7 @@ use half::{bf16, f16};
 
 use super::level::Level;
 use super::memory::addresses;
-use super::threads::for_ranges;
+use super::threads::for_plan_ranges;
 use super::vector::{Element, Float};
 use crate::HeadLayout;
 use crate::ops::autograd::{Gradients, gradient_dims};
@@ -143,7 +143,7 @@ impl Call<'_> {
             // SAFETY: the plan's tensors are locked, and lie inside their storage. The plan checked
             // the length of the weight. The buffers that are written are new and have the sizes that
             // `Work` asks for, and no two ranges share a piece.
-            for_ranges(pieces.count, bytes, |pieces| unsafe {
+            for_plan_ranges(plan, pieces.count, bytes, |pieces| unsafe {
                 work.run(self.level, pieces)
             });
             Ok(())
