@@ -1,5 +1,8 @@
 //! The public face of a config: its rotations, its layers and its overrides.
 
+mod layers;
+mod scale;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,16 +15,15 @@ use super::parameters::RopeParameters;
 use super::report::Note;
 use super::request::{Request, ResolvedClass, ResolvedModel};
 use super::resolve::build::ResolvedRotation;
-use super::stated::UnrotatedLayer;
-use super::value::printable;
-use crate::convention::{Direction, FULL, RotarySlice, SLIDING, Tower};
+use crate::convention::{Direction, RotarySlice, Tower};
 use crate::error::{Result, bail};
 use crate::frequencies::Spec;
 #[cfg(feature = "candle")]
 use crate::positions::Numbering;
-use crate::query_scale::LayerScale;
 use crate::setting::Setting;
-use crate::{Frequencies, FrequencyKey, Pairing, QueryScale};
+use crate::{Frequencies, Pairing};
+use layers::{Selection, label};
+use scale::ScaleState;
 
 /// A model's rotation, resolved and checked. Cheap to clone.
 ///
@@ -49,23 +51,6 @@ pub struct RopeConfig {
     model: Arc<ResolvedModel>,
     only: Selection,
     scale: ScaleState,
-}
-
-/// Whether the caller holds the config's scale on q.
-#[derive(Clone, Copy, PartialEq)]
-enum ScaleState {
-    NotTaken,
-    Taken,
-    /// An override has changed the scale since it was taken.
-    Outdated,
-}
-
-/// The layers that a config has been narrowed to.
-#[derive(Clone, Debug, Default)]
-struct Selection {
-    layer_type: Option<String>,
-    /// Stands for every layer of its class.
-    layer: Option<usize>,
 }
 
 /// Making a config in code.
@@ -170,80 +155,6 @@ impl RopeConfig {
     }
 }
 
-/// The scale on q.
-impl RopeConfig {
-    /// Returns the config and its [`QueryScale`], which attention then has to apply.
-    ///
-    /// An embedding can be built only from the returned config, unless the scale is 1. Take it
-    /// after any overrides, since they can change it.
-    pub fn take_query_scale(self) -> Result<(Self, QueryScale)> {
-        let taken = self.query_scale()?;
-        let scale = ScaleState::Taken;
-        Ok((Self { scale, ..self }, taken))
-    }
-
-    fn query_scale(&self) -> Result<QueryScale> {
-        let growing = self.model.growing_scale.as_ref();
-        let in_layer = |factor, is_rotated: bool| LayerScale {
-            factor,
-            growth: growing
-                .filter(|scale| !(is_rotated && scale.is_for_unrotated_only))
-                .map(|scale| scale.growth),
-        };
-        let factor = |class: &ResolvedClass| class.rotation.softmax_scale_factor;
-        let usual = self.classes().next().map_or(1.0, factor);
-        if self.layer_count().is_none() && self.classes().any(|class| factor(class) != usual) {
-            bail!(
-                ChoiceNeeded: "the scale on q differs between layer types, and the config does not say \
-                 which layer has which: state that with RopeConfig::with_layer_types"
-            )
-        }
-        let mut layers = vec![in_layer(usual, false); self.layer_count().unwrap_or(0)];
-        for class in &self.model.classes {
-            for &layer in &class.layers {
-                layers[layer] = in_layer(factor(class), true);
-            }
-        }
-        let slice = |class: &ResolvedClass| {
-            class
-                .rotation
-                .is_latent
-                .then_some(class.rotation.spec.head_dim)
-        };
-        let mut slices = self.classes().map(slice);
-        let shared = slices
-            .next()
-            .flatten()
-            .filter(|&first| slices.all(|other| other == Some(first)));
-        Ok(QueryScale::new(layers, in_layer(usual, true), shared))
-    }
-
-    /// Fails if attention would lack the scale on q, or have one from before an override.
-    pub(crate) fn check_scale_is_taken(&self) -> Result<()> {
-        let what = match self.scale {
-            ScaleState::Taken => return Ok(()),
-            ScaleState::Outdated => bail!(
-                ChoiceNeeded: "an override has changed the scale on q since it was taken: call \
-                 `take_query_scale` after the overrides"
-            ),
-            ScaleState::NotTaken => {
-                match (self.query_scale()?.constant(), &self.model.growing_scale) {
-                    (Some(1.0), _) => return Ok(()),
-                    (Some(factor), _) => format!("by {factor:.4}"),
-                    (None, Some(growing)) => format!("by its position ({})", growing.path),
-                    (None, None) => "by a factor for each layer".to_owned(),
-                }
-            }
-        };
-        bail!(
-            ChoiceNeeded: "this model also scales q {what}, which the rotation does not do: add \
-             `let (config, scale) = config.take_query_scale()?;` before this call, and \
-             `let q = scale.apply(&q, layer, offset..offset + tokens)?;` on the whole of q in each \
-             attention layer; or multiply the softmax scale by `scale.constant()`, if it has one"
-        )
-    }
-}
-
 /// The rotation. Each of these fails if the config has several.
 impl RopeConfig {
     /// The last dimension of the q and k to rotate. For latent attention, as in DeepSeek V3,
@@ -330,7 +241,7 @@ impl RopeConfig {
         Ok(self.spec()?.unscaled.clone())
     }
 
-    /// The constant part of the [`QueryScale`], which already includes it.
+    /// The constant part of the [`QueryScale`](crate::QueryScale), which already includes it.
     ///
     /// DeepSeek-style YaRN moves part of its correction to the softmax scale, where it also reaches
     /// the channels that are not rotated. It is 1 for other models, and separate from
@@ -365,7 +276,7 @@ impl RopeConfig {
     }
 }
 
-/// The model and its layers.
+/// The model.
 impl RopeConfig {
     /// The model type whose conventions are followed, such as `gemma3_text` for a `gemma3` file.
     pub fn model_type(&self) -> Option<&str> {
@@ -424,174 +335,6 @@ impl RopeConfig {
         &self.model.notes
     }
 
-    /// The number of layers, rotated or not, if the config says which layer has which rotation.
-    pub fn layer_count(&self) -> Option<usize> {
-        self.model.layers.count
-    }
-
-    /// The number of draft layers for multi-token prediction, such as DeepSeek V3's. They follow
-    /// the others, and rotate as they do. It is 0 where attention layers differ in their rotation.
-    pub fn draft_layer_count(&self) -> usize {
-        let is_uniform = self.spec().is_ok() && self.model.layers.unrotated_attention.is_empty();
-        let is_whole =
-            self.classes().count() == self.narrowed(Selection::default()).classes().count();
-        match is_uniform && is_whole {
-            true => self.model.layers.draft_count,
-            false => 0,
-        }
-    }
-
-    /// Names the frequencies of all layers at this sequence length.
-    pub fn frequency_key(&self, seq_len: usize) -> FrequencyKey {
-        // No regime falls as the length grows, so the sum changes if any does.
-        let regimes = self
-            .classes()
-            .map(|class| class.rotation.spec.regime(seq_len));
-        FrequencyKey(regimes.fold(0, usize::wrapping_add))
-    }
-
-    /// The number of heads of q, if the file states it.
-    pub(crate) fn head_count(&self) -> Option<usize> {
-        self.model.layers.head_count
-    }
-
-    /// Fails if one embedding for the selected layers would rotate some that the model does not.
-    pub(crate) fn check_every_layer_rotates(&self) -> Result<()> {
-        let Selection { layer_type, layer } = &self.only;
-        let is_selected = |unrotated: &&UnrotatedLayer| {
-            layer.is_none() && (layer_type.is_none() || unrotated.layer_type == *layer_type)
-        };
-        let Some(first) = self
-            .model
-            .layers
-            .unrotated_attention
-            .iter()
-            .find(is_selected)
-        else {
-            return Ok(());
-        };
-        if self.classes().next().is_none() {
-            bail!(NoRotation: "none of the layers of this config is rotated")
-        }
-        let example = match (first.index, &first.layer_type) {
-            (Some(index), _) => format!("layer {index}"),
-            (None, name) => format!(
-                "those of type {}",
-                printable(name.as_deref().unwrap_or(FULL))
-            ),
-        };
-        bail!(
-            ChoiceNeeded: "this model does not rotate some of its attention layers, such as {example}: use \
-             `LayerEmbeddings::new(&config, &device)?`, which gives each layer its own rotation, or \
-             else the parts of `config.split()`"
-        )
-    }
-
-    /// The indices of the layers that are rotated.
-    pub fn rotated_layers(&self) -> Vec<usize> {
-        let layers = self.classes().flat_map(|class| &class.layers);
-        let mut layers: Vec<_> = layers.copied().collect();
-        layers.sort_unstable();
-        layers
-    }
-
-    /// The types of the rotated layers, in order of first use. Empty if layers have no types.
-    pub fn layer_types(&self) -> Vec<&str> {
-        let mut names = Vec::new();
-        for name in self
-            .classes()
-            .filter_map(|class| class.layer_type.as_deref())
-        {
-            if !names.contains(&name) {
-                names.push(name);
-            }
-        }
-        names
-    }
-
-    /// The config of the layers of one type. Fails if there is no such type or it is not rotated.
-    ///
-    /// ```
-    /// # use candle_rope::RopeConfig;
-    /// let gemma = RopeConfig::from_json(r#"{"model_type": "gemma4_text"}"#)?;
-    /// assert_eq!(gemma.for_layer_type("sliding_attention")?.head_dim()?, 256);
-    /// assert_eq!(gemma.for_layer_type("full_attention")?.head_dim()?, 512);
-    /// assert!(gemma.head_dim().is_err());
-    /// # Ok::<(), candle_rope::Error>(())
-    /// ```
-    pub fn for_layer_type(&self, layer_type: &str) -> Result<Self> {
-        let layer_type = self.find_layer_type(layer_type)?;
-        Ok(self.narrowed(Selection {
-            layer_type,
-            layer: None,
-        }))
-    }
-
-    /// Splits the config into parts that have one rotation each: one for each layer type, or
-    /// more where layers of a type differ.
-    pub fn split(&self) -> Vec<Self> {
-        let part = |class: &ResolvedClass| {
-            self.narrowed(Selection {
-                layer_type: class.layer_type.clone(),
-                layer: class.layers.first().copied(),
-            })
-        };
-        self.classes().map(part).collect()
-    }
-
-    /// The name under which a layer type's classes are kept, or `None` if layers have no types.
-    fn find_layer_type(&self, name: &str) -> Result<Option<String>> {
-        let ResolvedModel {
-            layers, classes, ..
-        } = &*self.model;
-        let name = layers.usual_name(name);
-        let mut rotated: Vec<_> = classes.iter().flat_map(|class| &class.layer_type).collect();
-        if rotated.iter().any(|known| *known == name) {
-            return Ok(Some(name.to_owned()));
-        }
-        let shown = printable(name);
-        if layers.unrotated_types.iter().any(|known| known == name) {
-            bail!(NoRotation: "layers of type {shown} are not rotated in this model")
-        }
-        let is_untyped = rotated.is_empty() || rotated.len() < classes.len();
-        if is_untyped {
-            if matches!(name, FULL | SLIDING) {
-                return Ok(None);
-            }
-            bail!("this config has no layer types, got the layer type {shown}")
-        }
-        rotated.sort();
-        rotated.dedup();
-        let known: Vec<_> = rotated.iter().map(|name| printable(name)).collect();
-        let known = known.join(", ");
-        bail!("the layer type must be one of {known}, got {shown}")
-    }
-
-    fn narrowed(&self, only: Selection) -> Self {
-        Self {
-            only,
-            ..self.clone()
-        }
-    }
-
-    /// The selected classes of layers. Those that no layer belongs to count only if no other does.
-    fn classes(&self) -> impl Iterator<Item = &ResolvedClass> {
-        let Selection { layer_type, layer } = &self.only;
-        let selected = self.model.classes.iter().filter(move |class| {
-            (layer_type.is_none() || class.layer_type == *layer_type)
-                && layer.is_none_or(|layer| class.layers.contains(&layer))
-        });
-        let any_in_use = selected.clone().any(|class| !class.layers.is_empty());
-        selected.filter(move |class| !(any_in_use && class.layers.is_empty()))
-    }
-}
-
-fn label(class: &ResolvedClass) -> String {
-    let name = printable(class.layer_type.as_deref().unwrap_or("one"));
-    match class.layers.first() {
-        Some(first) => format!("{name} from layer {first}"),
-        None => name,
-    }
 }
 
 /// Two configs are equal if they have the same layers, and each layer rotates the same way.
