@@ -159,7 +159,7 @@ pub static CONTAINERS: &[Container] = &[
     container("deepseek_vl_v2 DeepseekOCR").text(any("deepseek_v2").at("language_config").required()),
     container("dia").text(own("dia_decoder").at("decoder_config")),
     container("diffusion_gemma").text(own("diffusion_gemma_text")).vision(any("gemma4_vision")),
-    container("dots3_note").text(own("dots3_note_text")).vision(own("dots3_note_vision_encoder")),
+    container("dots3_note").text(own("dots3_note_text").may_be_flat()).vision(own("dots3_note_vision_encoder")),
     container("embedding_gemma2").text(own("embedding_gemma2_text")).vision(any("gemma4_vision").required()),
     container("emu3").text(own("emu3_text_model")),
     container("ernie4_5_vl_moe").text(own("ernie4_5_vl_moe_text")).vision(own("ernie4_5_vl_moe_vision")).ids(&ERNIE_VL),

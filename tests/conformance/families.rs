@@ -114,7 +114,12 @@ const REFUSALS: &[&str] = &[
     "has no entry for the layer type",
     // It never looks at the object that is incomplete or bad.
     ", which is missing",
-    "factor must be a finite number above 0",
+    "must be a finite number above 0",
+    "must be a partial_rotary_factor of at most 1",
+    "in this model's file",
+    // It ignores the width that these lists would have to fit.
+    "must be sections that add up",
+    "must have an entry for each of the",
     // It takes two sections, with which no model runs.
     "must be three numbers of pairs",
 ];
@@ -125,6 +130,7 @@ fn mutated_configs_match_or_say_why() {
     let path = std::env::var_os("ROPE_MUTATIONS").map(PathBuf::from);
     let probes = read_probes(&path.unwrap_or(common::fixtures().join("mutations.jsonl")));
     let check = |probe: &Probe| match read_as_transformers(&probe.config) {
+        Ok(config) if is_broken_upstream(probe, &config) => Ok(()),
         Ok(_) => (probe.rotations.keys())
             .try_for_each(|name| check_apart_from_departures(probe, name, &probe.config)),
         Err(error) => {
@@ -134,6 +140,17 @@ fn mutated_configs_match_or_say_why() {
         }
     };
     check_all(&probes, |probe| probe.config.to_string(), check);
+}
+
+/// Two edits after which transformers' rotation fits no trained model.
+fn is_broken_upstream(probe: &Probe, config: &RopeConfig) -> bool {
+    match config.model_type() {
+        // Its rotary module reads `head_dim`, and its attention does not.
+        Some("gpt_neox") => config.notes().iter().any(|note| note.key() == "head_dim"),
+        // An entry for the full layers makes it lose the base of the sliding ones.
+        Some("dots3_note_text") => probe.config["rope_scaling"]["full_attention"].is_object(),
+        _ => false,
+    }
 }
 
 /// A departure excuses only the difference that its key makes. Without some of the keys that
@@ -146,8 +163,12 @@ fn check_apart_from_departures(probe: &Probe, layer_type: &str, file: &Value) ->
         .iter()
         .filter(|note| note.kind() == NoteKind::Departure);
     let explains = |note: &Note| {
-        let edited = without(file, note.key());
-        edited != *file && check_apart_from_departures(probe, layer_type, &edited).is_ok()
+        let mut edits = [None, Some("default")]
+            .into_iter()
+            .map(|rope_type| without(file, note.key(), rope_type));
+        edits.any(|edited| {
+            edited != *file && check_apart_from_departures(probe, layer_type, &edited).is_ok()
+        })
     };
     outcome.or_else(|error| match departures.any(explains) {
         true => Ok(()),
@@ -155,8 +176,9 @@ fn check_apart_from_departures(probe: &Probe, layer_type: &str, file: &Value) ->
     })
 }
 
-/// The file as it would be if the key at this path had no effect.
-fn without(file: &Value, path: &str) -> Value {
+/// The file as it would be if the key at this path had no effect. A rope type is removed, or else
+/// replaced by this one.
+fn without(file: &Value, path: &str, rope_type: Option<&str>) -> Value {
     let mut file = file.clone();
     let (outer, key) = path.rsplit_once('.').unwrap_or(("", path));
     let object = outer
@@ -165,7 +187,15 @@ fn without(file: &Value, path: &str) -> Value {
     match object.get(key) {
         // transformers reads a null switch as false.
         Some(Value::Null) => object[key] = json!(false),
-        _ if matches!(key, "type" | "rope_type") => object[key] = json!("default"),
+        Some(_) if matches!(key, "type" | "rope_type") && rope_type.is_some() => {
+            object[key] = json!(rope_type)
+        }
+        // The tower is missing, and the size of a head makes the crate read the keys beside it.
+        None => drop(
+            object
+                .as_object_mut()
+                .and_then(|object| object.remove("head_dim")),
+        ),
         _ => drop(object.as_object_mut().and_then(|object| object.remove(key))),
     }
     file

@@ -187,4 +187,3 @@ pub(super) fn label(class: &ResolvedClass) -> String {
         None => name,
     }
 }
-

@@ -334,7 +334,6 @@ impl RopeConfig {
     pub fn notes(&self) -> &[Note] {
         &self.model.notes
     }
-
 }
 
 /// Two configs are equal if they have the same layers, and each layer rotates the same way.
