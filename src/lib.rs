@@ -82,7 +82,9 @@ mod setting;
 pub use config::{ConfigReader, Note, NoteKind, RopeConfig, RopeParameters};
 pub use convention::{Direction, RotarySlice, Tower};
 #[cfg(feature = "candle")]
-pub use embedding::*;
+pub use embedding::{
+    CountedPositions, Delta, LayerEmbeddings, LayerRotations, Positions, RotaryEmbedding,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use frequencies::{AxialLayout, Frequencies, FrequencyKey, MropeLayout};
 pub use layout::HeadLayout;

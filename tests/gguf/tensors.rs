@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use candle_core::quantized::gguf_file::Content;
 use candle_core::{DType, Device, Tensor, safetensors};
-use candle_rope::{LayerEmbeddings, RopeConfig};
+use candle_rope::{LayerEmbeddings, Positions, RopeConfig};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -96,7 +96,11 @@ fn check_tensors(folder: &Path) -> Result<()> {
     let (input, expected) = (load(&input)?, load(&folder.join(answer))?);
     let by_rotate = load(&output).expect(&stderr);
     let (config, _) = config?.take_query_scale()?;
-    let rotations = LayerEmbeddings::new(&config, &Device::Cpu)?.at(&input["position_ids"])?;
+    // The ids of a case are in no order, so they do not show its length.
+    let ids = &input["position_ids"];
+    let seq_len = ids.to_dtype(DType::F64)?.max_all()?.to_scalar::<f64>()? as usize + 1;
+    let rotations = LayerEmbeddings::new(&config, &Device::Cpu)?
+        .at(Positions::from(ids).with_seq_len(seq_len))?;
     for name in ["q", "k"] {
         let by_library = rotations[layer.unwrap_or(0) as usize].apply_one(&input[name])?;
         for found in [&by_library, &by_rotate[name]] {

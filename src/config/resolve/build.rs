@@ -137,7 +137,7 @@ fn rope_type(choices: &mut Choices) -> Result<&'static RopeType> {
         && field.origin == Origin::File
         && !allowed.contains(&name)
     {
-        let rule = format_args!("one of {} in this model's file", json!(allowed));
+        let rule = format!("one of {} in this model's file", json!(allowed));
         return Err(field.must_be(rule));
     } else if (field.origin, name) == (Origin::Default, "default") {
         refuse_scaling_without_type(choices)?;
