@@ -21,7 +21,7 @@ impl<T: Element> Tile<T> {
     /// # Safety
     ///
     /// The conditions listed at [`Tile`] must hold.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(&self, level: Level) {
         let has_norm = !self.weights.is_null();
         let Channels {

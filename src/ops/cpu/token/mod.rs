@@ -58,9 +58,9 @@ pub(in crate::ops) fn rotate_token(
     let Window::Tokens { first, count: 1 } = turn.window else {
         return None;
     };
-    if jobs
-        .iter()
-        .any(|job| job.slots.is_some() || job.scale.is_some() || job.in_cache)
+    let converts = |job: &Job| job.dst.is_some_and(|dst| dst.dtype() != job.src.dtype());
+    if (jobs.iter())
+        .any(|job| job.slots.is_some() || job.scale.is_some() || job.in_cache || converts(job))
     {
         return None;
     }
