@@ -128,7 +128,7 @@ impl Call {
         dtype: DType,
         storages: &mut Vec<Tensor>,
     ) -> Result<OwnedJob> {
-        let (heads, turns) = (2 + c.below(2), c.below(3) > 0);
+        let (heads, turns) = ([2, 3, 2, 3, 11][c.below(5)], c.below(3) > 0);
         let dim = if turns { turn.channels.head_dim } else { 7 };
         let skip_batch = c.below(2);
         let split = |tokens, skip_batch| match turn.layout {

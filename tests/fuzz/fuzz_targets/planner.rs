@@ -26,6 +26,7 @@ struct Plan {
     is_flat: bool,
     /// Where in the first buffer its weight begins.
     norm: Option<u8>,
+    is_across_heads: bool,
     target: Target,
 }
 
@@ -134,7 +135,15 @@ fn run(input: &Input) -> Result<()> {
 
     let (mut norms, mut inputs, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for (plan, source) in input.operands.iter().zip(&sources) {
-        let norm = |at: u8| HeadNorm::rms(&buffers[0].narrow(0, at.into(), source.dim(3)?)?, 0.1);
+        let norm = |at: u8| {
+            let rms = |len| HeadNorm::rms(&buffers[0].narrow(0, at.into(), len)?, 0.1);
+            match plan.is_across_heads {
+                true => {
+                    rms(source.dim(3 - token_dim)? * source.dim(3)?).map(HeadNorm::across_heads)
+                }
+                false => rms(source.dim(3)?),
+            }
+        };
         norms.push(plan.norm.map(norm).transpose()?);
         inputs.push(match plan.is_flat && input.tokens_first {
             true => (source.flatten_from(2)?, Some(source.dim(2)?)),
@@ -204,6 +213,22 @@ fn run(input: &Input) -> Result<()> {
                     wanted[token * width..][..width]
                 );
             }
+        }
+    }
+    // A move in the last cache gives what it gives in a contiguous copy, or changes nothing.
+    if let Some((cache, Some(slots))) = &targets[2]
+        && cache.elem_count() > 0
+    {
+        let before = buffers.each_ref().map(values);
+        let copy = cache.force_contiguous()?.flatten_from(3)?;
+        match rotation.apply_in_cache(Destination::paged(cache, slots)) {
+            Ok(()) => {
+                rotation
+                    .apply_in_cache(Destination::paged(&copy, slots))
+                    .unwrap();
+                assert_eq!(values(cache), values(&copy));
+            }
+            Err(_) => assert_eq!(buffers.each_ref().map(values), before),
         }
     }
     Ok(())

@@ -34,8 +34,6 @@ use slices::{Slices, Value};
 /// How much of each head of a destination is asked for ahead: all of a small one.
 const PREFETCHED_BYTES: usize = 256;
 
-const HEADS_AHEAD: usize = 2;
-
 /// The widest head that it norms.
 const MAX_NORMED: usize = 512;
 
@@ -245,8 +243,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
         let heads = |first: *const T, head| Heads {
             first: first.cast_mut(),
             head,
-            // There is no next token, so this only says how far ahead the tile prefetches.
-            token: HEADS_AHEAD.wrapping_mul(head),
+            token: 0,
         };
         let dst = self.writes[index].map(|(dst, _)| (dst, self.written_to[index].cast_const()));
         let src =
@@ -283,8 +280,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
             weights: std::ptr::null(),
             token_factors: std::ptr::null(),
             eps: Float::nearest(0.0),
-            // In f64, a token and its result no longer fit in the first-level cache.
-            prefetches: T::FORMAT == Format::F64,
+            prefetches: false,
         };
         // SAFETY: the channels have been checked, and each pointer begins a slice of its type that
         // spans its heads. The destination is the source itself, is new, or is in a storage whose
@@ -298,6 +294,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
                 (None, false) => {
                     (0..src.count).for_each(|i| to.at(0, i).copy_from(from.at(0, i), src.len))
                 }
+                (None, true) if T::FORMAT == Format::F64 => run_in_groups(self.level, tile),
                 (None, true) => tile.run(self.level),
             }
         }
@@ -308,6 +305,33 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
             let storage = Storage::Cpu(T::to_cpu_storage_owned(values));
             self.new[index] = Some(into_tensor((storage, shape)));
         }
+    }
+}
+
+/// Runs a tile a few heads at a time, with a prefetch. In f64 a token and its result overflow the
+/// first-level cache, where stores that straddle two lines are slow.
+///
+/// # Safety
+///
+/// The tile's contract, with one token.
+#[inline(always)]
+unsafe fn run_in_groups<T: Element>(level: Level, mut tile: Tile<T>) {
+    const GROUP: usize = 8;
+    const HEADS_AHEAD: usize = 2;
+
+    debug_assert_eq!(tile.tokens, 1);
+    let Tile {
+        heads, src, dst, ..
+    } = tile;
+    // There is no next token, so its stride only says how far ahead to prefetch.
+    tile.src.token = HEADS_AHEAD.wrapping_mul(src.head);
+    tile.dst.token = HEADS_AHEAD.wrapping_mul(dst.head);
+    tile.prefetches = true;
+    for first in (0..heads).step_by(GROUP) {
+        (tile.src.first, tile.dst.first) = (src.at(0, first), dst.at(0, first));
+        tile.heads = GROUP.min(heads - first);
+        // SAFETY: these are some of the heads of a valid tile.
+        unsafe { tile.run(level) }
     }
 }
 
