@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::ops::Channels;
-use crate::ops::cpu::memory::prefetch;
+use crate::ops::cpu::memory::{CACHE_LINE, prefetch};
 use crate::ops::cpu::norm::factor;
 use crate::ops::cpu::vector::{Element, Float, Scalar, Vector};
 use crate::ops::plan::Format;
@@ -30,28 +30,27 @@ impl<F: Float> PartialSums<F> {
     }
 }
 
-/// What a norm's gradient needs of all the channels that it is taken over.
-#[derive(Clone, Copy)]
+/// What a norm's gradient needs of all the channels that it is taken over, for each token.
 pub(super) struct Means<F> {
-    factor: F,
+    factors: [F; MAX_TOKENS],
     /// `-mean(back * weight * unit)`, which cancels the part of the gradient along `x`.
-    against: F,
+    against: [F; MAX_TOKENS],
 }
 
 impl<F: Float> Means<F> {
-    /// The means of `N` norms, each over `width` channels.
+    /// Each norm is over `width` channels.
     ///
     /// # Safety
     ///
     /// The CPU must support `V`.
     #[inline(always)]
-    pub unsafe fn of<V: Vector<Float = F>, const N: usize>(
-        sums: &[PartialSums<F>; N],
+    pub unsafe fn of<V: Vector<Float = F>>(
+        sums: &[PartialSums<F>; MAX_TOKENS],
         width: usize,
         eps: F,
-    ) -> [Self; N] {
-        let (mut totals, width) = ([[eps; N]; 2], F::nearest(width as f64));
-        for (i, PartialSums(sums)) in sums.iter().enumerate() {
+    ) -> Self {
+        let (mut totals, width) = ([[eps; MAX_TOKENS]; 2], F::nearest(width as f64));
+        for (token, PartialSums(sums)) in sums.iter().enumerate() {
             for (totals, sums) in totals.iter_mut().zip(sums) {
                 // SAFETY: the CPU supports `V`, and each load lies inside `sums`.
                 unsafe {
@@ -66,17 +65,17 @@ impl<F: Float> Means<F> {
                             vectors[j] = vectors[j].add(vectors[j + (1 << log)]);
                         }
                     }
-                    totals[i] = vectors[0].sum();
+                    totals[token] = vectors[0].sum();
                 }
             }
         }
         // A loop of its own, so that the roots and divisions are vectorised.
-        let [squares, products] = totals;
-        std::array::from_fn(|i| {
-            let factor = factor(squares[i], width, eps);
-            let against = -products[i] * factor / width;
-            Self { factor, against }
-        })
+        let [mut factors, mut against] = totals;
+        for (squares, products) in std::iter::zip(&mut factors, &mut against) {
+            *squares = factor(*squares, width, eps);
+            *products = -*products * *squares / width;
+        }
+        Self { factors, against }
     }
 }
 
@@ -87,7 +86,7 @@ pub(super) enum Pass<'a, F> {
     /// Adds to each token's sums, and writes nothing else.
     Sum(&'a mut [PartialSums<F>; MAX_TOKENS]),
     /// Writes the gradients of a head that has a norm.
-    WithNorm(&'a [Means<F>; MAX_TOKENS]),
+    WithNorm(&'a Means<F>),
 }
 
 /// Where one head of a tensor lies in each token.
@@ -232,8 +231,10 @@ impl<T: Element> Head<T> {
                         of_weights[m] = V::load(self.of_weights.add(in_weights[m]));
                     }
                 }
+                let starts_line = (i * size_of::<T>() * if INTERLEAVED { 2 } else { 1 })
+                    .is_multiple_of(CACHE_LINE);
                 for token in 0..self.tokens {
-                    if V::LANES > 1 {
+                    if V::LANES > 1 && starts_line {
                         self.prefetch::<V, N, INTERLEAVED>(pass, token, channels);
                     }
                     let pair = token * self.row_stride + run.first_pair + i;
@@ -258,9 +259,8 @@ impl<T: Element> Head<T> {
                             continue;
                         }
                         Pass::WithNorm(means) => {
-                            let means = means.get_unchecked(token);
-                            let (factor, against) =
-                                (V::splat(means.factor), V::splat(means.against));
+                            let factor = V::splat(*means.factors.get_unchecked(token));
+                            let against = V::splat(*means.against.get_unchecked(token));
                             for m in 0..N {
                                 let unit = x[m].mul(factor);
                                 of_weights[m] = back[m].mul_add(unit, of_weights[m]);
@@ -300,15 +300,17 @@ impl<T: Element> Head<T> {
         token: usize,
         mut channels: [usize; N],
     ) {
+        let mut lines = N;
         if INTERLEAVED {
             channels[N - 1] = channels[0] + V::LANES;
+            lines = (N * V::LANES * size_of::<T>()).div_ceil(CACHE_LINE);
         }
         let ask = |rows: Rows<T>| {
             let next = rows
                 .first
                 .wrapping_add(token * rows.token)
                 .wrapping_add(rows.ahead);
-            for channel in channels {
+            for &channel in &channels[..lines] {
                 prefetch(next.wrapping_add(channel));
             }
         };

@@ -202,7 +202,7 @@ impl<T: Element, const INTERLEAVED: bool> Kernel for Paired<'_, T, INTERLEAVED> 
                     let head = band.head(first + in_norm, in_norm);
                     head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::Sum(&mut sums));
                 }
-                let means = Means::of::<T::Lanes<V>, _>(&sums, norm.weights.len(), norm.eps);
+                let means = Means::of::<T::Lanes<V>>(&sums, norm.weights.len(), norm.eps);
                 for in_norm in 0..normed_together {
                     let head = band.head(first + in_norm, in_norm);
                     head.run::<T::Lanes<V>, INTERLEAVED>(&mut Pass::WithNorm(&means));
