@@ -1,7 +1,7 @@
 //! Writes a tile to a destination of another dtype.
 //!
 //! A kernel for every two dtypes would be five times the code. Instead a tile is widened to the type
-//! of the arithmetic, turned and rounded, all in scratch memory that stays in the first-level cache.
+//! of the arithmetic, rotated and rounded, all in scratch memory that stays in the first-level cache.
 
 use std::mem::MaybeUninit;
 use std::slice;
@@ -9,6 +9,7 @@ use std::slice;
 use half::{bf16, f16};
 
 use super::level::Level;
+use super::memory::{CACHE_LINE, prefetch};
 use super::rounding::to_f8e4m3;
 use super::scatter::{Spacing, copy_heads};
 use super::tile::{Extent, Heads, Tile};
@@ -32,20 +33,26 @@ impl<F: Float> Conversion<F> {
     ///
     /// # Safety
     ///
-    /// The tile's contract must hold with these steps and spacings, and the destination be of the
-    /// stored type. The source, the destination and the scratch memory must be disjoint.
+    /// The tile's angles and weights must be valid. Its source at `src_step`, its destination in the
+    /// stored type and the spacing of `scatter`, and each scratch memory must all be valid for its
+    /// extent, and be disjoint.
     #[inline]
     pub unsafe fn run<T: Element<Float = F>>(&self, tile: &Tile<T, u8>) {
         let extent = tile.extent();
-        let mut from = tile.src.cast::<F>();
-        // SAFETY: the caller's contract. Each stage writes every channel that the next one reads.
+        let from_src = tile.src.cast::<F>();
+        let mut from = from_src;
+        let widens = T::FORMAT != F::FORMAT || self.src_step != 1;
+        // SAFETY: each memory holds the extent. The source is read as `F` only if it holds that type
+        // in adjacent channels, and each stage writes every channel that the next one reads.
         unsafe {
-            if T::FORMAT != F::FORMAT || self.src_step != 1 {
+            if widens {
                 self.level.run(Widen(self, extent, tile.src));
                 from = self.floats;
             }
             if !tile.is_copy() {
-                tile.between(from, self.floats).run(self.level);
+                let mut in_scratch = tile.between(from, self.floats);
+                in_scratch.prefetches &= !widens;
+                in_scratch.run(self.level);
                 from = self.floats;
             }
             self.level.run(Round {
@@ -53,12 +60,13 @@ impl<F: Float> Conversion<F> {
                 extent,
                 from,
                 to: tile.dst,
+                next_source: (!widens).then(|| from_src.moved_to(from_src.at(extent.tokens, 0))),
             });
         }
     }
 }
 
-/// Reads a source into the scratch memory. It has the contract of [`Conversion::run`].
+/// Reads a source into the scratch memory. To run it, both must be valid for the extent.
 struct Widen<'a, T: Element>(&'a Conversion<T::Float>, Extent, Heads<T>);
 
 impl<T: Element> Kernel for Widen<'_, T> {
@@ -68,19 +76,25 @@ impl<T: Element> Kernel for Widen<'_, T> {
         for head in 0..extent.heads {
             for token in 0..extent.tokens {
                 let (from, to) = (src.at(token, head), conversion.floats.at(token, head));
-                // SAFETY: the type's contract.
+                // SAFETY: the CPU supports `V`. This head lies in the extent, with its channels
+                // `src_step` apart in the source and adjacent in the scratch memory.
                 unsafe { widen::<T, T::Lanes<V>>(from, conversion.src_step, to, extent.head_dim) }
             }
         }
     }
 }
 
-/// Writes the destination. It has the contract of [`Conversion::run`].
+/// Writes the destination.
+///
+/// To run it, `from` must hold the extent, and `to` have room for it in the stored type and the
+/// spacing of `scatter`. They must be disjoint from each other and from the room of `scatter`.
 struct Round<'a, F> {
     conversion: &'a Conversion<F>,
     extent: Extent,
     from: Heads<F>,
     to: Heads<u8>,
+    /// The same heads in the tokens that follow, only to prefetch them.
+    next_source: Option<Heads<F>>,
 }
 
 impl<F: Float> Kernel for Round<'_, F> {
@@ -92,7 +106,7 @@ impl<F: Float> Kernel for Round<'_, F> {
             Format::F32 => self.extent.head_dim / V::LANES * V::LANES,
             Format::F64 | Format::BF16 | Format::F16 => 0,
         };
-        // SAFETY: the type's contract, and each arm writes the stored type.
+        // SAFETY: the CPU supports `V`, the memories are valid, and each arm writes the stored type.
         unsafe {
             match self.conversion.stored {
                 Stored::Float(Format::F64) => self.store::<V, f64>(0, F::into),
@@ -116,8 +130,8 @@ impl<F: Float> Round<'_, F> {
     ///
     /// # Safety
     ///
-    /// The type's contract, with `D` the stored type. Those channels must fill whole vectors, and
-    /// there must be none unless `F` is f32 and `D` is f16.
+    /// The CPU must support `V`, the memories be valid as the type states, and `D` be the stored type.
+    /// Those channels must fill whole vectors, and there must be none unless `F` is f32 and `D` is f16.
     #[inline(always)]
     unsafe fn store<V: Vector<Float = f32>, D: Copy>(
         &self,
@@ -131,10 +145,18 @@ impl<F: Float> Round<'_, F> {
         let dst = self.to.cast::<D>();
         let to = scatter.map_or(dst, |(_, scratch)| floats.moved_to(scratch.cast()));
         let left = extent.head_dim - f16_channels;
-        // SAFETY: the caller's contract.
+        debug_assert!(f16_channels.is_multiple_of(V::LANES) && size_of::<D>() <= size_of::<f64>());
+        // SAFETY: each head lies in the extent, and its channels are adjacent in `from` and in `to`,
+        // which are disjoint. The room of `scatter` is written in full before it is copied out.
         unsafe {
             for head in 0..extent.heads {
                 for token in 0..extent.tokens {
+                    // Only rounding to fp8 takes long enough to hide a wait for memory.
+                    if let Some(next) = self.next_source.filter(|_| size_of::<D>() == 1) {
+                        for c in (0..extent.head_dim).step_by(CACHE_LINE / size_of::<F>()) {
+                            prefetch(next.at(token, head).wrapping_add(c));
+                        }
+                    }
                     let (from, to) = (from.at(token, head), to.at(token, head));
                     for c in (0..f16_channels / V::LANES).map(|i| i * V::LANES) {
                         V::load(from.add(c).cast::<f32>()).store(to.add(c).cast::<f16>());

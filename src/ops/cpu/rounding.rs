@@ -9,19 +9,26 @@ const MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 pub(super) fn to_f8e4m3(value: f32) -> u8 {
     const KEPT_BITS: u32 = 3;
     const DROPPED_BITS: u32 = MANTISSA_BITS - KEPT_BITS;
-    const LARGEST: u32 = 448f32.to_bits();
+    const LARGEST: f32 = 448.0;
+    /// What the code of NaN would be worth if it were a number.
+    const IN_PLACE_OF_NAN: u32 = 480f32.to_bits();
     const SMALLEST_NORMAL: u32 = (1f32 / 64.0).to_bits();
+    /// Cancels the bias of f32 in the lowest byte. It is even, so it moves no tie.
+    const UNBIAS: u32 = (SMALLEST_NORMAL >> DROPPED_BITS).wrapping_neg() & 0xff;
 
-    let (sign, magnitude) = (value.to_bits() & SIGN, value.to_bits() & !SIGN);
-    let saturated = magnitude.min(LARGEST);
-    let exponent = (saturated & EXPONENT).max(SMALLEST_NORMAL);
+    let magnitude = value.abs();
+    let saturated = if magnitude > LARGEST {
+        LARGEST
+    } else {
+        magnitude
+    };
+    let finite = saturated.to_bits().min(IN_PLACE_OF_NAN);
+    let exponent = (finite & EXPONENT).max(SMALLEST_NORMAL);
     // The last bit of this float is worth one step of fp8, so adding to it does the rounding. That
     // leaves the number of steps in the lowest byte, and the cast below drops the rest.
-    let large = f32::from_bits(exponent + (DROPPED_BITS << MANTISSA_BITS));
-    let steps = (large + f32::from_bits(saturated)).to_bits();
-    let code = steps + ((exponent - SMALLEST_NORMAL) >> DROPPED_BITS);
-    // NaN is the code after that of 448.
-    ((code + u32::from(magnitude > EXPONENT)) | sign >> 24) as u8
+    let large = f32::from_bits(exponent + (DROPPED_BITS << MANTISSA_BITS) + UNBIAS);
+    let steps = (large + f32::from_bits(finite)).to_bits();
+    ((steps + (exponent >> DROPPED_BITS)) | (value.to_bits() & SIGN) >> 24) as u8
 }
 
 /// Of the two f32 around `value`, the one whose last bit is odd, unless an f32 is exact.
