@@ -1,8 +1,10 @@
 //! The rows of the rotation alone: what is called, and what it is compared with.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 use candle_nn::rotary_emb;
-use candle_rope::{Destination, Operand, Pairing, Positions, RopeConfig, RotaryEmbedding};
+use candle_rope::{
+    Destination, Operand, Pairing, Positions, RopeConfig, RopeParameters, RotaryEmbedding,
+};
 
 use crate::row::{Row, Times, label};
 use crate::timing::Call;
@@ -103,7 +105,7 @@ impl Row for Case {
         let variant = match self.variant {
             Variant::Plain => "",
             Variant::HeadDim(head_dim) => &format!(", heads of {head_dim}"),
-            Variant::Partial => ", a quarter turns",
+            Variant::Partial => ", a quarter rotated",
             Variant::SingleTokens => ", batch of single tokens",
             Variant::BeyondCache => ", beyond the cache",
             Variant::Mrope => ", MRoPE",
@@ -170,8 +172,8 @@ impl Case {
             Variant::Axial => r#"{"rope_type": "axial"}"#,
             _ => "{}",
         };
-        let parameters = serde_json::from_str(parameters).map_err(candle_core::Error::wrap)?;
-        let config = RopeConfig::new(self.shape().head_dim, parameters)?;
+        let parameters: RopeParameters = serde_json::from_str(parameters).map_err(Error::wrap)?;
+        let config = RopeConfig::new(self.shape().head_dim, parameters.with_theta(10_000.0))?;
         RotaryEmbedding::new(&config.with_pairing(self.pairing)?, device)
     }
 

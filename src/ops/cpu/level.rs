@@ -55,7 +55,7 @@ impl Level {
         levels
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn best() -> Result<Self> {
         static BEST: OnceLock<std::result::Result<Level, String>> = OnceLock::new();
         let chosen = BEST.get_or_init(Self::choose);
