@@ -27,7 +27,8 @@ fn beside_candle<T>(call: impl Fn(&Tensor) -> Result<T>) -> Result<()> {
 }
 
 fn in_code() -> Result<RopeConfig> {
-    RopeConfig::new(black_box(128), black_box(RopeParameters::default()))
+    let parameters = black_box(RopeParameters::default());
+    Ok(RopeConfig::new(black_box(128), parameters)?)
 }
 
 fn rotate(config: &RopeConfig, x: &Tensor) -> Result<Tensor> {
