@@ -170,3 +170,28 @@ fn a_move_by_no_angle_keeps_every_fp8_value() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_back_end_that_reads_slots_on_the_host_refuses_bad_ones() -> Result<()> {
+    let case = served(DType::F32, 8, 2, 2);
+    let (turn, table) = (case.turn(), case.table()?);
+    let k = noise(&[1, 2, 2, 8], DType::F32, 1)?;
+    let cache = noise(&[2, 3, 2, 8], DType::F32, 2)?;
+    let before = bits(&cache)?;
+    for (slots, rule) in [([1i64, 6], "below 6"), ([4, 4], "slot of its own")] {
+        let slots = Tensor::new(&slots, CPU)?;
+        for back_end in ALL.iter().filter(|x| x.device().is_cpu()) {
+            for (src, in_cache) in [(&k, false), (&cache, true)] {
+                let job = Job {
+                    slots: Some(&slots),
+                    in_cache,
+                    ..Job::rotated("k", src).to(&cache)
+                };
+                let error = back_end.rotate(&turn, &table, [job]).unwrap_err();
+                assert!(error.to_string().contains(rule), "{back_end:?}: {error}");
+                assert!(bits(&cache)? == before);
+            }
+        }
+    }
+    Ok(())
+}
