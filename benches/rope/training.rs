@@ -1,6 +1,6 @@
 //! A forward and a backward pass over `[1, 16, 512, 128]`, with and without Candle's graph.
 
-use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, Var};
+use candle_core::{CpuStorage, CustomOp3, DType, Device, Layout, Result, Shape, Tensor, Var};
 use candle_rope::{
     HeadNorm, Operand, Pairing, RopeConfig, RopeParameters, RotaryEmbedding, Rotation, rotary_emb,
 };
@@ -51,7 +51,10 @@ impl Training {
                 }
             }
         }
-        rows.retain(|row| device.is_cpu() || !row.is_kernels_alone);
+        // Both ways to learn angles run the same kernels.
+        rows.retain(|row| {
+            !row.is_kernels_alone || (device.is_cpu() && row.step != LearnedRotation)
+        });
         rows
     }
 
@@ -117,7 +120,18 @@ impl Training {
         let gradient = self
             .random(&[1, HEADS, TOKENS, HEAD_DIM], device)?
             .as_detached_tensor();
-        let graph = self.train(device, move |x| x.apply_op1(Nothing(gradient.clone())))?;
+        let angles = || -> Result<Tensor> {
+            let angles = self.random(&[TOKENS, HEAD_DIM / 2], device)?.into_inner();
+            Ok(if self.step == Step::Learned {
+                angles
+            } else {
+                angles.detach()
+            })
+        };
+        let (cos, sin) = (angles()?, angles()?);
+        let graph = self.train(device, move |x| {
+            x.apply_op3(&cos, &sin, Nothing(gradient.clone()))
+        })?;
         let mut contestants = vec![self.ours(self.step, device)?, graph];
         contestants.extend(copies(self.bytes(), device)?);
         let times = median_microseconds(&mut contestants, device)?;
@@ -164,15 +178,24 @@ impl Row for Training {
     }
 }
 
-/// An op whose result has a shape and no values, and whose backward pass returns this tensor.
+/// An op whose result has a shape and no values, and whose backward pass returns this tensor for
+/// its first argument, and any other tracked argument as its own gradient.
 struct Nothing(Tensor);
 
-impl CustomOp1 for Nothing {
+impl CustomOp3 for Nothing {
     fn name(&self) -> &'static str {
         "nothing"
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        layout: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
         let empty = match self.0.dtype() {
             DType::BF16 => CpuStorage::BF16(Vec::new()),
             _ => CpuStorage::F32(Vec::new()),
@@ -180,7 +203,15 @@ impl CustomOp1 for Nothing {
         Ok((empty, layout.shape().clone()))
     }
 
-    fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor) -> Result<Option<Tensor>> {
-        Ok(Some(self.0.clone()))
+    fn bwd(
+        &self,
+        _: &Tensor,
+        cos: &Tensor,
+        sin: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        let own = |x: &Tensor| x.track_op().then(|| x.detach());
+        Ok((Some(self.0.clone()), own(cos), own(sin)))
     }
 }
