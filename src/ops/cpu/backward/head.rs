@@ -121,7 +121,7 @@ pub(super) struct Head<T: Element> {
     pub of_weights: *mut T::Float,
 }
 
-/// Adjacent pairs if `N` is 2, or adjacent channels that do not turn if it is 1.
+/// Adjacent pairs if `N` is 2, or adjacent channels that are not rotated if it is 1.
 struct Run<const N: usize> {
     /// Which of its elements are left to do.
     left: Range<usize>,
@@ -133,7 +133,7 @@ struct Run<const N: usize> {
 impl<T: Element> Head<T> {
     /// # Safety
     ///
-    /// The type's contract must hold, and the CPU support `V`. `INTERLEAVED` is `block_pairs == 1`.
+    /// The head's pointers must be valid, and the CPU support `V`. `INTERLEAVED` is `block_pairs == 1`.
     #[inline(always)]
     pub unsafe fn run<V: Vector<Float = T::Float>, const INTERLEAVED: bool>(
         &self,
@@ -155,7 +155,7 @@ impl<T: Element> Head<T> {
                 channels: [first, first + len],
                 first_pair,
             };
-            // SAFETY: `pairs` is a multiple of `len`, so the run lies among the channels that turn.
+            // SAFETY: `pairs` is a multiple of `len`, so the run lies among the rotated channels.
             unsafe { self.finish::<V, 2, INTERLEAVED>(run, pass) };
             first_pair += len;
         }
@@ -175,14 +175,15 @@ impl<T: Element> Head<T> {
 
     /// # Safety
     ///
-    /// The type's contract must hold, the CPU support `V`, and the run lie inside the head.
+    /// The head's pointers must be valid, the CPU support `V`, and the run lie inside the head.
     #[inline(always)]
     unsafe fn finish<V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>(
         &self,
         mut run: Run<N>,
         pass: &mut Pass<T::Float>,
     ) {
-        // SAFETY: a CPU with `V` has the narrower vectors, and only one lane meets channels that are apart.
+        // SAFETY: a CPU with `V` has the narrower vectors, whose lanes divide those of `V`. Channels
+        // that are not adjacent go only to `Scalar`.
         unsafe {
             if (self.x.channel, self.g.channel) == (1, 1) {
                 self.advance::<V, N, INTERLEAVED>(&mut run, pass);
@@ -201,8 +202,8 @@ impl<T: Element> Head<T> {
     ///
     /// # Safety
     ///
-    /// The type's contract must hold, the CPU support `V`, and the run lie inside the head. Channels
-    /// must be adjacent unless `V` has one lane. What the run has done must fill whole vectors.
+    /// The head's pointers must be valid, the CPU support `V`, and the run lie inside the head.
+    /// Channels must be adjacent unless `V` has one lane, and what is done must fill whole vectors.
     #[inline(always)]
     unsafe fn advance<V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED: bool>(
         &self,
@@ -327,7 +328,7 @@ impl<T: Element> Head<T> {
     ///
     /// # Safety
     ///
-    /// The type's contract must hold. If `N` is 2, the head must have a vector of pairs from `pair`.
+    /// If `N` is 2, both `angles` must hold a vector from `pair` on.
     #[inline(always)]
     unsafe fn rotate_back<V: Vector<Float = T::Float>, const N: usize>(
         &self,

@@ -13,7 +13,8 @@
 //! gradient of sin    += g[b] * normed[a] - g[a] * normed[b]
 //! ```
 //!
-//! With no norm, `normed` is `x` and the gradient of `x` is `back`.
+//! With no norm, `normed` is `x` and the gradient of `x` is `back`. In the code, `of_x` is the
+//! gradient of `x`, and so for the others.
 //!
 //! The tokens are cut into pieces by the shape alone, and threads share the pieces. A piece adds
 //! the weight's gradient into a row of partial sums of its own, and those rows are then added in

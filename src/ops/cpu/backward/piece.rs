@@ -38,7 +38,9 @@ impl Pieces {
         let total = plan.batch / repeats * plan.tokens;
         let len = match learns_angles && plan.table_token_stride == 0 {
             true => total,
-            false => (MIN_PIECE_TOKENS.div_ceil(repeats)).max(total.div_ceil(MAX_PIECES)),
+            false => (MIN_PIECE_TOKENS.div_ceil(repeats))
+                .max(total.div_ceil(MAX_PIECES))
+                .next_multiple_of(MAX_TOKENS),
         };
         Self {
             count: total.div_ceil(len),
@@ -50,12 +52,10 @@ impl Pieces {
 }
 
 /// What all pieces have in common.
-///
-/// To run it, `x` and `g` must be the storage of the plan's two operands, which have the same sizes.
-/// Nothing else may touch the buffers that it writes.
 pub(super) struct Work<'a, T: Element> {
     pub plan: &'a Plan,
     pub pieces: Pieces,
+    /// These two are the storage of the plan's two operands, which have the same sizes.
     pub x: *const T,
     pub g: *const T,
     /// The first token's row of the plan's cosines, and of its sines.
@@ -82,7 +82,8 @@ unsafe impl<T: Element> Sync for Work<'_, T> {}
 impl<T: Element> Work<'_, T> {
     /// # Safety
     ///
-    /// The type's contract must hold, and no other call may have any of these pieces.
+    /// The pointers must be valid as their fields state. No other call may have any of these pieces,
+    /// and nothing else may touch the buffers that are written.
     pub unsafe fn run(&self, level: Level, pieces: Range<usize>) {
         debug_assert!(pieces.end <= self.pieces.count);
         let Pieces {
@@ -105,7 +106,8 @@ impl<T: Element> Work<'_, T> {
                         len: MAX_TOKENS.min(tokens - first).min(end - next),
                     };
                     next += band.len;
-                    // SAFETY: the band lies in one row of the batch and in this call's piece.
+                    // SAFETY: the band lies in one row of the batch and in this call's piece, so no
+                    // other thread has its tokens, their rows of the table or its partial sums.
                     unsafe {
                         match self.plan.operands[0].channels.block_pairs {
                             1 => level.run(Paired::<T, true>(band)),
@@ -176,8 +178,8 @@ impl<T: Element> Band<'_, T> {
     }
 }
 
-/// A band with its pairing known to the compiler. To run it, the contract of [`Work::run`] must
-/// hold for the band's piece.
+/// A band with its pairing known to the compiler. To run it, the work's pointers must be valid,
+/// and no other thread be in the band's piece.
 struct Paired<'a, T: Element, const INTERLEAVED: bool>(Band<'a, T>);
 
 impl<T: Element, const INTERLEAVED: bool> Kernel for Paired<'_, T, INTERLEAVED> {
