@@ -156,7 +156,11 @@ impl RotaryEmbedding {
         k: &Tensor,
         positions: impl Into<Positions<'a>>,
     ) -> Result<(Tensor, Tensor)> {
-        let (job, positions) = (Job::rotated("q", q), positions.into());
+        self.apply_at(q, k, positions.into())
+    }
+
+    fn apply_at(&self, q: &Tensor, k: &Tensor, positions: Positions) -> Result<(Tensor, Tensor)> {
+        let job = Job::rotated("q", q);
         if positions.is_bare_offset() {
             self.layout.check_for_offset(q.dims())?;
         }
@@ -167,6 +171,23 @@ impl RotaryEmbedding {
         if let Some(counts) = ids.counts() {
             ids.check_batch(&self.shared.angles, batch)?;
             ops::check_positions(&job, self.layout.get(), counts)?;
+        }
+        // A range in the cache needs no `Rotation`, whose making shows in the time of one token.
+        let shared = &*self.shared;
+        if let (&Ids::Range { start, tokens }, Lengths::Unstated) = (&ids, positions.lengths)
+            && let rows = (start as usize..start as usize + tokens)
+            && rows.end <= shared.cached_rows()
+            && shared.unpinned().is_none()
+        {
+            let jobs = [job, Job::rotated("k", k)];
+            let rotate = |table: &Tensor, rows| {
+                let turn = self.turn(rows, self.attention_factor());
+                Ok(ops::rotate(&turn, table, jobs)?.into())
+            };
+            return match q.dtype() {
+                DType::F64 => rotate(&shared.f64_rows(rows)?, 0..tokens),
+                _ => rotate(&shared.cache, rows),
+            };
         }
         self.rotation(ids, positions.lengths)?.apply(q, k)
     }
@@ -270,6 +291,7 @@ impl RotaryEmbedding {
         Self { shared, layout }
     }
 
+    #[inline]
     fn read(&self, positions: &Positions) -> Result<Ids> {
         let (got, wanted) = (positions.axes(), self.frequencies().axis_count());
         if got != wanted && !(got == 1 && self.frequencies().accepts_one_axis()) {
@@ -285,6 +307,7 @@ impl RotaryEmbedding {
         positions.read()
     }
 
+    #[inline]
     fn rotation(&self, ids: Ids, lengths: Lengths) -> Result<Rotation> {
         let shared = &*self.shared;
         lengths.check_coverage(&ids)?;
@@ -307,6 +330,7 @@ impl RotaryEmbedding {
         self.cached(0, 1, 1.0).unrotated()
     }
 
+    #[inline]
     fn cached(&self, first: usize, tokens: usize, factor: f64) -> Rotation {
         let Shared { angles, cache, .. } = &*self.shared;
         let start = first as i64;
@@ -327,6 +351,7 @@ impl RotaryEmbedding {
         Ok(self.with_rows(table, rows, angles, ids, factor))
     }
 
+    #[inline]
     fn with_rows(
         &self,
         table: Tensor,
@@ -335,7 +360,18 @@ impl RotaryEmbedding {
         ids: Ids,
         factor: f64,
     ) -> Rotation {
-        let turn = Turn {
+        let device = self.device().clone();
+        let recipe = Recipe::Positions {
+            angles,
+            ids,
+            device,
+        };
+        Rotation::new(self.turn(rows, factor), table, recipe)
+    }
+
+    #[inline]
+    fn turn(&self, rows: Range<usize>, factor: f64) -> Turn {
+        Turn {
             channels: self.shared.channels,
             layout: self.layout.get(),
             window: Window::Tokens {
@@ -344,13 +380,6 @@ impl RotaryEmbedding {
             },
             cos_scale: factor,
             sin_scale: factor * self.shared.sign,
-        };
-        let device = self.device().clone();
-        let recipe = Recipe::Positions {
-            angles,
-            ids,
-            device,
-        };
-        Rotation::new(turn, table, recipe)
+        }
     }
 }

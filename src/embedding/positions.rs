@@ -136,6 +136,7 @@ impl<'a> Positions<'a> {
     }
 
     /// Completes a bare offset with the number of tokens.
+    #[inline]
     pub(super) fn counting(mut self, tokens: usize) -> Result<Self> {
         if let Form::Offset(offset) = self.form {
             self.form = Form::Range(offset..end_of(offset, tokens)?);
@@ -152,6 +153,7 @@ impl<'a> Positions<'a> {
     }
 
     /// Checks the positions, and copies any ids, so that the caller may change its own afterwards.
+    #[inline]
     pub(super) fn read(&self) -> Result<Ids> {
         match self.form {
             Form::Offset(offset) => bail!(

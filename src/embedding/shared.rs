@@ -1,6 +1,7 @@
 //! The cos/sin cache, and the frequencies of lengths that it is not right for.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -21,6 +22,8 @@ pub(super) struct Shared {
     /// `[2, 1, rows, pairs]`. No view of it leaves the crate, so nothing can write into it.
     pub cache: Tensor,
     pub by_length: Option<ByLength>,
+    /// The last single position that was asked for in f64, since the next layer asks for the same.
+    f64_row: Mutex<Option<(usize, Tensor)>>,
 }
 
 /// Angles, and the attention factor that a rotation by them still has to apply.
@@ -71,12 +74,34 @@ impl Shared {
             angles,
             cache,
             by_length: None,
+            f64_row: Mutex::default(),
         })
     }
 
     /// Present when the frequencies still follow the sequence length.
     pub fn unpinned(&self) -> Option<&ByLength> {
         (self.by_length.as_ref()).filter(|by_length| by_length.pinned.is_none())
+    }
+
+    /// The table of these positions in f64.
+    pub fn f64_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let (start, tokens, device) = (rows.start as i64, rows.len(), self.cache.device());
+        let make = || {
+            ops::table(
+                &self.angles,
+                &Ids::Range { start, tokens },
+                DType::F64,
+                device,
+            )
+        };
+        // On a GPU, another thread's stream or a captured graph could not rely on a kept row.
+        if tokens != 1 || !device.is_cpu() {
+            return make();
+        }
+        match &mut *self.f64_row.lock() {
+            Some((position, row)) if *position == rows.start => Ok(row.clone()),
+            kept => Ok(kept.insert((rows.start, make()?)).1.clone()),
+        }
     }
 
     pub fn cached_rows(&self) -> usize {

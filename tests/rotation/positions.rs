@@ -106,3 +106,14 @@ fn empty_tensors_stay_empty() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn one_f64_token_never_gets_the_row_of_the_call_before() -> Result<()> {
+    let rope = embedding(YARN, CPU)?;
+    let x = noise(&[1, 2, 1, HEAD_DIM], 1, CPU)?.to_dtype(DType::F64)?;
+    for offset in [3, 3, 4, 0, 3, 1000] {
+        let wanted = rope.at(offset..offset + 1)?.apply_one(&x)?;
+        assert_eq!(distance(&rope.apply(&x, &x, offset)?.1, &wanted), 0.0);
+    }
+    Ok(())
+}

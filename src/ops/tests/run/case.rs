@@ -125,13 +125,14 @@ prop_compose! {
 }
 
 prop_compose! {
+    /// The operands are boxed, since in a debug build their trees would overflow a test's stack.
     pub fn case()(
         dtype in select(&DTYPES[..]),
         channels in channels(),
         layout in select(&[HeadLayout::HeadsFirst, HeadLayout::TokensFirst][..]),
         batch in 1..3usize,
         tokens in prop_oneof![4 => 1..4usize, 1 => 9..12usize],
-        operands in [operand(), operand(), operand()],
+        operands in [operand().boxed(), operand().boxed(), operand().boxed()],
         angles_are_apart in prop::bool::weighted(0.3),
     ) -> Case {
         Case { dtype, channels, layout, batch, tokens, operands, angles_are_apart }
