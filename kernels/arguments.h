@@ -19,10 +19,10 @@ struct Pages {
 };
 
 template <class Index>
-struct Operand {
+struct OperandArgs {
   u64 dst_scale;
   Index in_cache, first_team, heads, head_step, piece_bits, team_heads, lane_bits;
-  Index lanes, turning_lanes, passing_packs;
+  Index lanes, rotating_lanes, passing_packs;
   Strides<Index> src, dst;
   Index scatters, run, run_stride, conversion;
   Norm<Index> norm;
@@ -34,7 +34,7 @@ struct Launch {
   u64 cos_scale, sin_scale;
   Index batch, teams, tokens, start, span, table_is_narrow;
   Index cos_offset, sin_offset, table_batch_stride, table_token_stride;
-  Operand<Index> operands[3];
+  OperandArgs<Index> operands[3];
 };
 
 enum { TO_SAME = 0, TO_F32 = 1, TO_BF16 = 2, TO_F16 = 3, TO_F64 = 4, TO_F8E4M3 = 5 };

@@ -2,11 +2,11 @@
 //
 // A head is read in packs of N channels: 16 bytes, or one channel where the strides allow no more.
 // Each thread, or lane, takes two packs, and touches no others, so working in place is safe. With
-// half-split pairs, six packs that turn and four that do not, the lanes are:
+// half-split pairs, six packs that rotate and four that do not, the lanes are:
 //
 //     pack    0  1  2  3  4  5  6  7  8  9
 //     lane    0  1  2  0  1  2  3  4  3  4
-//             `- turning ----'  `- passing-'
+//             `- rotating ---'  `- passing-'
 //
 // Interleaved pairs are shared out in the same way, so that neighbours touch adjacent memory.
 //
@@ -28,7 +28,7 @@ struct Start {
 };
 
 template <class Index>
-ROPE_FN Start<Index> find_start(ROPE_PARAMS Operand<Index>& operand, Index team, Axis threads) {
+ROPE_FN Start<Index> find_start(ROPE_PARAMS OperandArgs<Index>& operand, Index team, Axis threads) {
   const Index own = team - operand.first_team, head = own >> operand.piece_bits;
   const Index piece = own - (head << operand.piece_bits);
   const Start<Index> first = {head, piece * threads.count + threads.index};
@@ -45,15 +45,15 @@ ROPE_FN Index head_start(ROPE_PARAMS Strides<Index>& strides, Index batch, Index
 template <class Index>
 struct Lane {
   Index low, high;
-  bool turns;
+  bool rotates;
 };
 
 template <int N, class Index>
 ROPE_FN Lane<Index> find_lane(ROPE_PARAMS Launch<Index>& launch,
-                              ROPE_PARAMS Operand<Index>& operand, Index index) {
+                              ROPE_PARAMS OperandArgs<Index>& operand, Index index) {
   Lane<Index> lane;
-  lane.turns = index < operand.turning_lanes;
-  if (lane.turns) {
+  lane.rotates = index < operand.rotating_lanes;
+  if (lane.rotates) {
     // Each earlier block of pairs puts one more span in front. Axial RoPE has one for each axis.
     lane.low = launch.start + index;
     if (N == 1 && launch.span == 1) {
@@ -64,11 +64,11 @@ ROPE_FN Lane<Index> find_lane(ROPE_PARAMS Launch<Index>& launch,
     }
     lane.high = lane.low + launch.span;
   } else {
-    const Index low = index - operand.turning_lanes;
-    const Index next = low + operand.lanes - operand.turning_lanes;
+    const Index low = index - operand.rotating_lanes;
+    const Index next = low + operand.lanes - operand.rotating_lanes;
     const Index high = next < operand.passing_packs ? next : low;
-    lane.low = low < launch.start ? low : low + 2 * operand.turning_lanes;
-    lane.high = high < launch.start ? high : high + 2 * operand.turning_lanes;
+    lane.low = low < launch.start ? low : low + 2 * operand.rotating_lanes;
+    lane.high = high < launch.start ? high : high + 2 * operand.rotating_lanes;
   }
   return lane;
 }
@@ -162,7 +162,7 @@ ROPE_FN Angles<F, N> scale(ROPE_PARAMS Launch<Index>& launch, Angles<F, N> angle
 }
 
 template <bool INTERLEAVED, class F, int N>
-ROPE_FN Values<F, N> turn(Values<F, N> values, Angles<F, N> angles) {
+ROPE_FN Values<F, N> rotate(Values<F, N> values, Angles<F, N> angles) {
 #pragma unroll
   for (int pair = 0; pair < N; ++pair) {
     const int first = INTERLEAVED ? 2 * pair : pair, second = first + (INTERLEAVED ? 1 : N);
@@ -180,7 +180,7 @@ template <class F, class Table, int N, bool INTERLEAVED, bool REVISITS>
 ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffers& buffers,
                         Place place) {
   const u32 which = operand_of(launch, place.team.index);
-  ROPE_PARAMS Operand<u32>& operand = launch.operands[which];
+  ROPE_PARAMS OperandArgs<u32>& operand = launch.operands[which];
   const u32 batch = place.batch.index, token = place.token.index;
   const Start<u32> first = find_start(operand, place.team.index, place.lane);
   u32 head = first.head;
@@ -192,13 +192,13 @@ ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffer
   // The data has the longer way to come, so it is asked for before the table.
   Share<F, N> share = load_share<F, N>(src, head_start(operand.src, batch, head, token), 1u, lane);
   Angles<F, N> angles = {};
-  if (lane.turns) {
+  if (lane.rotates) {
     angles = load_angles<F, Table, N, INTERLEAVED>(launch, buffers, batch, token, first.lane);
     // A narrow table comes here only with scales of 1, and spends these instructions on widening.
     if (sizeof(typename Table::Stored) > 2) angles = scale(launch, angles);
   }
   while (true) {
-    if (lane.turns) share = narrow(turn<INTERLEAVED>(widen(share), angles));
+    if (lane.rotates) share = narrow(rotate<INTERLEAVED>(widen(share), angles));
     const u32 to = head_start(operand.dst, batch, head, token);
     if (lane.high != lane.low) store(dst, to + lane.high, share.high);
     store(dst, to + lane.low, share.low);
@@ -210,7 +210,7 @@ ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffer
 
 // A team goes on to further heads only under a norm across heads.
 template <class Index>
-ROPE_FN Index end_of_heads(ROPE_PARAMS Operand<Index>& operand, Start<Index> first) {
+ROPE_FN Index end_of_heads(ROPE_PARAMS OperandArgs<Index>& operand, Start<Index> first) {
   const bool takes_one = operand.norm.head_packs == 0 && first.head < operand.heads;
   return takes_one ? first.head + 1 : operand.heads;
 }
@@ -220,7 +220,7 @@ ROPE_FN Index end_of_heads(ROPE_PARAMS Operand<Index>& operand, Start<Index> fir
 // same bits.
 template <class F, int N, class Index>
 ROPE_FN typename F::Real inverse_rms(ROPE_PARAMS Launch<Index>& launch,
-                                     ROPE_PARAMS Operand<Index>& operand,
+                                     ROPE_PARAMS OperandArgs<Index>& operand,
                                      ROPE_BUFFER const char* src, Index batch, Index token,
                                      Start<Index> first, Axis threads) {
   typedef typename F::Real Real;
@@ -267,7 +267,7 @@ ROPE_FN Values<F, N> load_weights(ROPE_PARAMS Norm<Index>& norm, ROPE_BUFFER con
 
 // A lane's channels in a destination that is its own source. Such a one never scatters.
 template <class F, int N, class Index>
-ROPE_FN Share<F, N> load_cached(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER const char* dst,
+ROPE_FN Share<F, N> load_cached(ROPE_PARAMS OperandArgs<Index>& operand, ROPE_BUFFER const char* dst,
                                 Index head, Lane<Index> lane) {
   const Share<F, N> share = {
       load<typename F::Stored, N>(dst, index_of(operand, head, find_spot(operand, lane.low))),
@@ -276,7 +276,7 @@ ROPE_FN Share<F, N> load_cached(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER
 }
 
 template <class F, int N, class Index>
-ROPE_FN Values<F, N> load_cached_fp8(ROPE_PARAMS Operand<Index>& operand,
+ROPE_FN Values<F, N> load_cached_fp8(ROPE_PARAMS OperandArgs<Index>& operand,
                                      ROPE_BUFFER const char* dst, Index head, Lane<Index> lane) {
   const Values<Fp8, N> stored = widen(load_cached<Fp8, N>(operand, dst, head, lane));
   Values<F, N> values;
@@ -289,7 +289,7 @@ ROPE_FN Values<F, N> load_cached_fp8(ROPE_PARAMS Operand<Index>& operand,
 
 // `values` are the lane's results, and `share` is the same in the source's dtype.
 template <class F, int N, class Index>
-ROPE_FN void store_lane(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index head,
+ROPE_FN void store_lane(ROPE_PARAMS OperandArgs<Index>& operand, ROPE_BUFFER char* dst, Index head,
                         Lane<Index> lane, Values<F, N> values, Share<F, N> share) {
   const Index unit = operand.scatters ? N : 1;
   if (operand.conversion == TO_SAME) {
@@ -318,7 +318,7 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
                         Index batch, Index team, Index token, Axis threads) {
   typedef typename F::Real Real;
   const u32 which = operand_of(launch, team);
-  ROPE_PARAMS Operand<Index>& operand = launch.operands[which];
+  ROPE_PARAMS OperandArgs<Index>& operand = launch.operands[which];
   Start<Index> first = find_start(operand, team, threads);
   if (operand.team_heads > 1) {
     const Index neighbour = first.lane >> operand.lane_bits;
@@ -367,14 +367,14 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
 #pragma unroll
       for (int i = 0; i < 2 * N; ++i) values.at[i] = values.at[i] * factor * (weights.at[i] + bias);
     }
-    if (lane.turns) {
+    if (lane.rotates) {
       const Angles<F, N> angles =
           sizeof(typename F::Stored) < sizeof(Real) && launch.table_is_narrow
               ? load_angles<F, F, N, INTERLEAVED>(launch, buffers, batch, token, index)
               : load_angles<F, Native<Real>, N, INTERLEAVED>(launch, buffers, batch, token, index);
-      values = turn<INTERLEAVED>(values, scale(launch, angles));
+      values = rotate<INTERLEAVED>(values, scale(launch, angles));
     }
-    if (norms || lane.turns) share = narrow(values);
+    if (norms || lane.rotates) share = narrow(values);
     store_lane(operand, dst, to, lane, values, share);
     index += step;
     if (index >= operand.lanes) {

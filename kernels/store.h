@@ -7,21 +7,21 @@ struct Spot {
 };
 
 template <class Index>
-ROPE_FN Spot<Index> find_spot(ROPE_PARAMS Operand<Index>& operand, Index index) {
+ROPE_FN Spot<Index> find_spot(ROPE_PARAMS OperandArgs<Index>& operand, Index index) {
   const Index run = operand.run == 0 ? 0 : index / operand.run;
   const Spot<Index> spot = {run, index - run * operand.run};
   return spot;
 }
 
 template <class Index>
-ROPE_FN Index index_of(ROPE_PARAMS Operand<Index>& operand, Index head, Spot<Index> spot) {
+ROPE_FN Index index_of(ROPE_PARAMS OperandArgs<Index>& operand, Index head, Spot<Index> spot) {
   return head + spot.run * operand.run_stride + spot.within * operand.dst.channel;
 }
 
 // A destination whose channels are not adjacent, such as vLLM's cache of values, is written one
 // channel at a time. The sources are still read in packs.
 template <class T, int N, class Index>
-ROPE_FN void store_pack(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index head,
+ROPE_FN void store_pack(ROPE_PARAMS OperandArgs<Index>& operand, ROPE_BUFFER char* dst, Index head,
                         Spot<Index> spot, Pack<T, N> values) {
   if (!operand.scatters) {
     store(dst, index_of(operand, head, spot), values);
@@ -74,7 +74,7 @@ ROPE_FN Pack<typename To::Stored, 1> round_to(Channels<Real, 1> channels) {
 
 // For a destination whose dtype is not the source's. Its packs have as many channels as the source's.
 template <class Real, int N, class Index>
-ROPE_FN void store_converted(ROPE_PARAMS Operand<Index>& operand, ROPE_BUFFER char* dst, Index head,
+ROPE_FN void store_converted(ROPE_PARAMS OperandArgs<Index>& operand, ROPE_BUFFER char* dst, Index head,
                              Spot<Index> spot, Channels<Real, N> channels) {
   if (operand.conversion == TO_F8E4M3) {
 #pragma unroll

@@ -22,7 +22,7 @@ impl<'a> Operand<'a> {
     /// A tensor that is not rotated, such as v. Its heads may have a size of their own.
     pub fn copied(tensor: &'a Tensor) -> Self {
         let mut operand = Self::rotated(tensor);
-        operand.0.turns = false;
+        operand.0.rotates = false;
         operand
     }
 

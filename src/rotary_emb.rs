@@ -25,7 +25,7 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-use crate::ops::{self, Job, Table, Turn, Window, table_dtype};
+use crate::ops::{self, Job, Rotary, Table, Window, table_dtype};
 use crate::rotation::{channels, check_angle_count};
 use crate::{HeadLayout, Pairing};
 
@@ -61,7 +61,7 @@ fn rotate(
     if xs.dims().contains(&0) {
         return xs.contiguous();
     }
-    let turn = Turn {
+    let rotary = Rotary {
         channels: channels(head_dim, 0, head_dim / 2, pairing, 1)?,
         layout,
         window: Window::Tokens {
@@ -72,7 +72,7 @@ fn rotate(
         sin_scale: 1.0,
     };
     let run = |cos: &Tensor, sin: &Tensor| {
-        ops::rotate(&turn, Table::Apart { cos, sin }, [Job::rotated("xs", xs)]).map(|[xs]| xs)
+        ops::rotate(&rotary, Table::Apart { cos, sin }, [Job::rotated("xs", xs)]).map(|[xs]| xs)
     };
     let wide = table_dtype(xs.dtype());
     let is_readable = xs.dtype() == wide || !xs.device().is_cpu();

@@ -100,8 +100,8 @@ fn a_captured_decode_step_replays_at_new_positions_and_slots() -> Result<()> {
 
             let offsets = positions.map(|position| position as usize);
             let rotation = rope.pinned(4096)?.at(Positions::per_row(&offsets, 1))?;
-            let [turned] = rotation.run([operand()])?;
-            for (token, place) in values(&turned)?.chunks(3 * HEAD_DIM).zip(places) {
+            let [rotated] = rotation.run([operand()])?;
+            for (token, place) in values(&rotated)?.chunks(3 * HEAD_DIM).zip(places) {
                 if let Ok(place) = usize::try_from(place) {
                     wanted[place * token.len()..][..token.len()].copy_from_slice(token);
                 }
@@ -155,7 +155,7 @@ fn positions_on_the_host_are_refused_in_a_capture() -> Result<()> {
         capture(device, || rope.shift(&ids).map(drop)),
     ] {
         let message = outcome.err().expect("it was captured").to_string();
-        assert!(message.contains("got values on the host"), "{message}");
+        assert!(message.contains("to upload from the host"), "{message}");
     }
     Ok(())
 }
@@ -165,13 +165,13 @@ fn an_f64_step_is_captured_without_waiting_for_its_table() -> Result<()> {
     let device = &*take_device();
     let rope = embedding("yarn", device)?;
     let x = wave(&[2, 1, 1, HEAD_DIM], &Device::Cpu)?.to_dtype(candle_core::DType::F64)?;
-    let (x, turned) = (x.to_device(device)?, x.to_device(device)?);
+    let (x, rotated) = (x.to_device(device)?, x.to_device(device)?);
     let ids = Tensor::new(&[[0i32], [0]], device)?;
-    let graph = capture(device, || rope.at(&ids)?.apply_one_into(&x, &turned))?;
+    let graph = capture(device, || rope.at(&ids)?.apply_one_into(&x, &rotated))?;
     ids.inplace_op1(&Overwrite([5, 300]))?;
     graph.launch().w()?;
 
     let read = |x: &Tensor| x.to_device(&Device::Cpu)?.flatten_all()?.to_vec1::<f64>();
-    assert_eq!(read(&turned)?, read(&rope.at(&ids)?.apply_one(&x)?)?);
+    assert_eq!(read(&rotated)?, read(&rope.at(&ids)?.apply_one(&x)?)?);
     Ok(())
 }

@@ -1,4 +1,4 @@
-// Stands in for the CUDA driver, cuBLAS and cuRAND, so that the real Rust glue drives the real
+// A mock of the CUDA driver, cuBLAS and cuRAND, so that the real Rust glue drives the real
 // rope.cu without a GPU. Device memory is host memory, and a launch runs its threads in turn.
 //
 // Like the real driver, it refuses a launch beyond the limits, and a wait or a copy to the host

@@ -65,7 +65,7 @@ class Grid {
   // and 0 on Metal, which has none.
   double exchange(double value, unsigned distance, unsigned mask) {
     const unsigned self = lane;
-    lanes[self].offer = {value, distance, mask};
+    lanes[self].request = {value, distance, mask};
     parked |= 1u << self;
     swapcontext(&lanes[self].context, &scheduler);
     return lanes[self].received;
@@ -74,14 +74,14 @@ class Grid {
  private:
   static constexpr size_t STACK_BYTES = 64 << 10;
 
-  struct Offer {
+  struct Request {
     double value;
     unsigned distance, mask;
   };
 
   struct Lane {
     ucontext_t context;
-    Offer offer;
+    Request request;
     double received;
     const void* last_store;
   };
@@ -127,10 +127,10 @@ class Grid {
   }
 
   double answer(unsigned self) const {
-    const Offer& asked = lanes[self].offer;
+    const Request& asked = lanes[self].request;
     const unsigned other = self ^ asked.distance;
     require(other < count && parked >> other & 1, "a lane reads one that takes no part");
-    const Offer& given = lanes[other].offer;
+    const Request& given = lanes[other].request;
     require(given.distance == asked.distance && given.mask == asked.mask, "lanes are out of step");
     if (asked.mask) {
       require(asked.mask >> self & 1, "a lane is not in its own mask");

@@ -1,4 +1,4 @@
-// Stands in for Metal, so that the real Candle and the real Rust glue drive the real rope.metal
+// A mock of Metal, so that the real Candle and the real Rust glue drive the real rope.metal
 // without a Mac. Candle's own kernels are not here, so tests upload their inputs.
 //
 // Work runs as soon as it is encoded, which would hide a race. So every access is checked against
@@ -118,7 +118,7 @@ Accesses rotation_accesses(const Launch<Index>& launch, size_t bound) {
   enum { COSINES = 1, SINES = 2, SRC = 3, DST = 6, WEIGHTS = 9, SLOTS = 12 };
   Accesses accesses = {bound, {COSINES, SINES}, {}};
   for (size_t i = 0; i < 3; ++i) {
-    const Operand<Index>& operand = launch.operands[i];
+    const OperandArgs<Index>& operand = launch.operands[i];
     if (operand.head_step == 0) continue;
     accesses.reads.push_back(SRC + i);
     accesses.writes.push_back(DST + i);

@@ -1,4 +1,4 @@
-// Stands in for the Objective-C runtime: as much of it as the objc2 crates call.
+// A mock of the Objective-C runtime: as much of it as the objc2 crates call.
 //
 // There are no classes. A selector is its own name, and leads to one function for every receiver.
 #pragma once

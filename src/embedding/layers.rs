@@ -33,7 +33,7 @@ use crate::{FrequencyKey, HeadLayout, RopeConfig, Rotation};
 pub struct LayerEmbeddings {
     /// There is at least one.
     embeddings: Vec<RotaryEmbedding>,
-    layers: Arc<Layers>,
+    layers: Arc<Placement>,
 }
 
 /// The [`Rotation`] of each layer for one forward pass. Index it by the layer, or iterate.
@@ -44,11 +44,11 @@ pub struct LayerEmbeddings {
 pub struct LayerRotations {
     /// One for each embedding, and then that of the unrotated layers, if there are any.
     rotations: Vec<Rotation>,
-    layers: Arc<Layers>,
+    layers: Arc<Placement>,
 }
 
 #[derive(Debug)]
-struct Layers {
+struct Placement {
     /// For each layer and then each draft layer, its index among the embeddings.
     places: Vec<Option<usize>>,
     /// Without the draft layers.
@@ -56,7 +56,7 @@ struct Layers {
     has_unrotated: bool,
 }
 
-impl Layers {
+impl Placement {
     fn place(&self, layer: usize) -> Result<Option<usize>> {
         match self.places.get(layer) {
             Some(&place) => Ok(place),
@@ -113,7 +113,7 @@ impl LayerEmbeddings {
     }
 
     fn of(embeddings: Vec<RotaryEmbedding>, places: Vec<Option<usize>>, count: usize) -> Self {
-        let layers = Arc::new(Layers {
+        let layers = Arc::new(Placement {
             has_unrotated: places.contains(&None),
             places,
             count,

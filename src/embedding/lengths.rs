@@ -13,7 +13,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::positions::without_repeats;
 use crate::frequencies::Spec;
-use crate::ops::Ids;
+use crate::ops::PositionIds;
 
 const ADVICE: &str = "State each request's final length from its first token on, with \
     `Positions::from(positions).with_seq_len(length)`, or with `with_seq_lens(&[(tokens, length), ..])` \
@@ -24,15 +24,15 @@ const ADVICE: &str = "State each request's final length from its first token on,
 pub(super) enum Lengths<'a> {
     Unstated,
     One(usize),
-    PerRequest(&'a [Request]),
+    PerRequest(&'a [Span]),
 }
 
 /// A number of consecutive tokens in `[batch, tokens]`, and the length of their sequence.
-pub(super) type Request = (usize, usize);
+pub(super) type Span = (usize, usize);
 
 impl Lengths<'_> {
     /// This holds for every rope type, so that a change of type brings no new error.
-    pub fn check_coverage(self, ids: &Ids) -> Result<()> {
+    pub fn check_coverage(self, ids: &PositionIds) -> Result<()> {
         if let (Self::PerRequest(requests), Some([batch, tokens])) = (self, ids.counts()) {
             let covered: u128 = requests.iter().map(|&(tokens, _)| tokens as u128).sum();
             if covered != batch as u128 * tokens as u128 || covered > usize::MAX as u128 {
@@ -46,7 +46,7 @@ impl Lengths<'_> {
     }
 
     /// The requests of a call, in order. A lone one stands for all of its tokens.
-    pub fn requests(self, ids: &Ids, spec: &Spec) -> Result<Vec<Request>> {
+    pub fn requests(self, ids: &PositionIds, spec: &Spec) -> Result<Vec<Span>> {
         let counted = |first: i64, tokens: usize| {
             let length = usize::try_from(first).map_or(usize::MAX, |x| x.saturating_add(tokens));
             check_cache(spec, first, length).map(|()| (tokens, length))
@@ -56,13 +56,13 @@ impl Lengths<'_> {
             (Self::PerRequest(requests), _) => Ok(requests.to_vec()),
             // The table refuses ids of a wrong rank.
             _ if ids.counts().is_none_or(|counts| counts.contains(&0)) => Ok(Vec::new()),
-            (_, &Ids::Range { start, tokens }) => Ok(vec![counted(start, tokens)?]),
-            (_, Ids::Offsets { offsets, tokens }) => {
+            (_, &PositionIds::Range { start, tokens }) => Ok(vec![counted(start, tokens)?]),
+            (_, PositionIds::Offsets { offsets, tokens }) => {
                 let offsets = offsets.to_vec1::<i64>()?.into_iter();
                 offsets.map(|first| counted(first, *tokens)).collect()
             }
-            (_, Ids::Tensor(ids)) if ids.device().is_cpu() => rows_of(ids, spec),
-            (_, Ids::Tensor(ids)) => bail!(
+            (_, PositionIds::Tensor(ids)) if ids.device().is_cpu() => rows_of(ids, spec),
+            (_, PositionIds::Tensor(ids)) => bail!(
                 "rope: this model's frequencies depend on the sequence length, and position ids on \
                  {:?} are never read back. {ADVICE}",
                 ids.device().location()
@@ -72,7 +72,7 @@ impl Lengths<'_> {
 }
 
 /// A request for each row of ids that are on the host and not empty.
-fn rows_of(ids: &Tensor, spec: &Spec) -> Result<Vec<Request>> {
+fn rows_of(ids: &Tensor, spec: &Spec) -> Result<Vec<Span>> {
     if !matches!(
         ids.dtype(),
         DType::U32 | DType::I32 | DType::I64 | DType::F32

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::layout::ExpectedLayout;
-use crate::ops::{self, Angles, Ids, Job, Turn, Window};
-use crate::rotation::{Recipe, channels};
+use crate::ops::{self, Angles, Job, PositionIds, Rotary, Window};
+use crate::rotation::{RowSource, channels};
 use crate::{Frequencies, FrequencyKey, HeadLayout, Pairing, RopeConfig, Rotation};
 pub use layers::{LayerEmbeddings, LayerRotations};
 use lengths::Lengths;
@@ -86,7 +86,7 @@ impl RotaryEmbedding {
 
     /// An embedding from your own frequencies and axes, for a scheme that this crate lacks.
     ///
-    /// The first two channels for each frequency turn, and the rest of `head_dim` pass through.
+    /// The first two channels for each frequency rotate, and the rest of `head_dim` pass through.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -174,15 +174,16 @@ impl RotaryEmbedding {
         }
         // A range in the cache needs no `Rotation`, whose making shows in the time of one token.
         let shared = &*self.shared;
-        if let (&Ids::Range { start, tokens }, Lengths::Unstated) = (&ids, positions.lengths)
+        if let (&PositionIds::Range { start, tokens }, Lengths::Unstated) =
+            (&ids, positions.lengths)
             && let rows = (start as usize..start as usize + tokens)
             && rows.end <= shared.cached_rows()
             && shared.unpinned().is_none()
         {
             let jobs = [job, Job::rotated("k", k)];
             let rotate = |table: &Tensor, rows| {
-                let turn = self.turn(rows, self.attention_factor());
-                Ok(ops::rotate(&turn, table, jobs)?.into())
+                let rotary = self.rotary(rows, self.attention_factor());
+                Ok(ops::rotate(&rotary, table, jobs)?.into())
             };
             return match q.dtype() {
                 DType::F64 => rotate(&shared.f64_rows(rows)?, 0..tokens),
@@ -227,7 +228,7 @@ impl RotaryEmbedding {
                 (ids, matches!(deltas.dims(), [_, 1, 1]))
             }
             Distance::Uniform(start) if self.frequencies().accepts_one_axis() => {
-                (Ids::Range { start, tokens: 1 }, true)
+                (PositionIds::Range { start, tokens: 1 }, true)
             }
             Distance::Uniform(delta) => bail!(
                 "rope: one number would move every axis of this axial embedding, so `shift` needs \
@@ -292,7 +293,7 @@ impl RotaryEmbedding {
     }
 
     #[inline]
-    fn read(&self, positions: &Positions) -> Result<Ids> {
+    fn read(&self, positions: &Positions) -> Result<PositionIds> {
         let (got, wanted) = (positions.axes(), self.frequencies().axis_count());
         if got != wanted && !(got == 1 && self.frequencies().accepts_one_axis()) {
             let hint = match got {
@@ -308,7 +309,7 @@ impl RotaryEmbedding {
     }
 
     #[inline]
-    fn rotation(&self, ids: Ids, lengths: Lengths) -> Result<Rotation> {
+    fn rotation(&self, ids: PositionIds, lengths: Lengths) -> Result<Rotation> {
         let shared = &*self.shared;
         lengths.check_coverage(&ids)?;
         if let Some(by_length) = shared.unpinned()
@@ -318,7 +319,9 @@ impl RotaryEmbedding {
             return self.compute(angles, ids, factor);
         }
         match ids {
-            Ids::Range { start, tokens } if start as usize + tokens <= shared.cached_rows() => {
+            PositionIds::Range { start, tokens }
+                if start as usize + tokens <= shared.cached_rows() =>
+            {
                 Ok(self.cached(start as usize, tokens, self.attention_factor()))
             }
             _ => self.compute(shared.angles.clone(), ids, self.attention_factor()),
@@ -334,7 +337,7 @@ impl RotaryEmbedding {
     fn cached(&self, first: usize, tokens: usize, factor: f64) -> Rotation {
         let Shared { angles, cache, .. } = &*self.shared;
         let start = first as i64;
-        let ids = Ids::Range { start, tokens };
+        let ids = PositionIds::Range { start, tokens };
         self.with_rows(
             cache.clone(),
             first..first + tokens,
@@ -344,7 +347,7 @@ impl RotaryEmbedding {
         )
     }
 
-    fn compute(&self, angles: Arc<Angles>, ids: Ids, factor: f64) -> Result<Rotation> {
+    fn compute(&self, angles: Arc<Angles>, ids: PositionIds, factor: f64) -> Result<Rotation> {
         let ids = ids.upload(self.device())?;
         let table = ops::table(&angles, &ids, DType::F32, self.device())?;
         let rows = 0..table.dims()[2];
@@ -357,21 +360,21 @@ impl RotaryEmbedding {
         table: Tensor,
         rows: Range<usize>,
         angles: Arc<Angles>,
-        ids: Ids,
+        ids: PositionIds,
         factor: f64,
     ) -> Rotation {
         let device = self.device().clone();
-        let recipe = Recipe::Positions {
+        let source = RowSource::Positions {
             angles,
             ids,
             device,
         };
-        Rotation::new(self.turn(rows, factor), table, recipe)
+        Rotation::new(self.rotary(rows, factor), table, source)
     }
 
     #[inline]
-    fn turn(&self, rows: Range<usize>, factor: f64) -> Turn {
-        Turn {
+    fn rotary(&self, rows: Range<usize>, factor: f64) -> Rotary {
+        Rotary {
             channels: self.shared.channels,
             layout: self.layout.get(),
             window: Window::Tokens {

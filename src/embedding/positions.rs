@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::lengths::Lengths;
-use crate::ops::Ids;
+use crate::ops::PositionIds;
 use crate::positions::host::{MAX_TOKENS, token_count};
 
 /// Where the tokens of one forward pass are.
@@ -37,33 +37,33 @@ use crate::positions::host::{MAX_TOKENS, token_count};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Positions<'a> {
-    form: Form<'a>,
+    argument: Argument<'a>,
     pub(super) lengths: Lengths<'a>,
 }
 
 #[derive(Clone, Debug)]
-enum Form<'a> {
+enum Argument<'a> {
     Offset(usize),
     Range(Range<usize>),
     PerRow { offsets: &'a [usize], tokens: usize },
-    Ids(&'a Tensor),
+    PositionIds(&'a Tensor),
 }
 
 impl From<usize> for Positions<'_> {
     fn from(offset: usize) -> Self {
-        Self::new(Form::Offset(offset))
+        Self::new(Argument::Offset(offset))
     }
 }
 
 impl From<Range<usize>> for Positions<'_> {
     fn from(range: Range<usize>) -> Self {
-        Self::new(Form::Range(range))
+        Self::new(Argument::Range(range))
     }
 }
 
 impl<'a> From<&'a Tensor> for Positions<'a> {
     fn from(ids: &'a Tensor) -> Self {
-        Self::new(Form::Ids(ids))
+        Self::new(Argument::PositionIds(ids))
     }
 }
 
@@ -85,16 +85,16 @@ impl<'a> CountedPositions<'a> for &'a Tensor {}
 impl<'a> CountedPositions<'a> for Positions<'a> {}
 
 impl<'a> Positions<'a> {
-    fn new(form: Form<'a>) -> Self {
+    fn new(argument: Argument<'a>) -> Self {
         Self {
-            form,
+            argument,
             lengths: Lengths::Unstated,
         }
     }
 
     /// `tokens` consecutive positions in each batch row, from that row's own offset.
     pub fn per_row(offsets: &'a [usize], tokens: usize) -> Self {
-        Self::new(Form::PerRow { offsets, tokens })
+        Self::new(Argument::PerRow { offsets, tokens })
     }
 
     /// States the length of the whole sequence, which chooses the frequencies under `dynamic`,
@@ -132,56 +132,56 @@ impl<'a> Positions<'a> {
     }
 
     pub(super) fn is_bare_offset(&self) -> bool {
-        matches!(self.form, Form::Offset(_))
+        matches!(self.argument, Argument::Offset(_))
     }
 
     /// Completes a bare offset with the number of tokens.
     #[inline]
     pub(super) fn counting(mut self, tokens: usize) -> Result<Self> {
-        if let Form::Offset(offset) = self.form {
-            self.form = Form::Range(offset..end_of(offset, tokens)?);
+        if let Argument::Offset(offset) = self.argument {
+            self.argument = Argument::Range(offset..end_of(offset, tokens)?);
         }
         Ok(self)
     }
 
     /// The number of axes, which is 1 for all but ids of rank 3.
     pub(super) fn axes(&self) -> usize {
-        match self.form {
-            Form::Ids(ids) if ids.rank() == 3 => ids.dims()[0],
+        match self.argument {
+            Argument::PositionIds(ids) if ids.rank() == 3 => ids.dims()[0],
             _ => 1,
         }
     }
 
     /// Checks the positions, and copies any ids, so that the caller may change its own afterwards.
     #[inline]
-    pub(super) fn read(&self) -> Result<Ids> {
-        match self.form {
-            Form::Offset(offset) => bail!(
+    pub(super) fn read(&self) -> Result<PositionIds> {
+        match self.argument {
+            Argument::Offset(offset) => bail!(
                 "rope: `at` needs the number of tokens, so pass `offset..offset + tokens`, got \
                  {offset}"
             ),
-            Form::Range(Range { start, end }) => {
+            Argument::Range(Range { start, end }) => {
                 let Some(tokens) = end.checked_sub(start) else {
                     bail!("rope: a range of positions must not run backwards, got {start}..{end}")
                 };
                 end_of(start, tokens)?;
-                Ok(Ids::Range {
+                Ok(PositionIds::Range {
                     start: start as i64,
                     tokens,
                 })
             }
-            Form::PerRow { offsets, tokens } => {
+            Argument::PerRow { offsets, tokens } => {
                 let checked = |&offset: &usize| end_of(offset, tokens).map(|_| offset as i64);
                 let starts = offsets.iter().map(checked).collect::<Result<Vec<_>>>()?;
                 let offsets = Tensor::from_vec(starts, offsets.len(), &Device::Cpu)?;
-                Ok(Ids::Offsets { offsets, tokens })
+                Ok(PositionIds::Offsets { offsets, tokens })
             }
-            Form::Ids(ids) if ids.track_op() => bail!(
+            Argument::PositionIds(ids) if ids.track_op() => bail!(
                 "rope: position ids get no gradient, so they must not be a Var or be computed from \
                  one; detach them"
             ),
             // A broadcast view can claim any size, and reading it would take that much memory.
-            Form::Ids(ids)
+            Argument::PositionIds(ids)
                 if token_count(&ids.dims()[usize::from(ids.rank() == 3)..]).is_none() =>
             {
                 bail!(
@@ -190,10 +190,10 @@ impl<'a> Positions<'a> {
                 )
             }
             // An empty view may start beyond its storage, where Candle's copies panic.
-            Form::Ids(ids) if ids.elem_count() == 0 => {
-                Tensor::zeros(ids.shape(), ids.dtype(), &Device::Cpu).map(Ids::Tensor)
+            Argument::PositionIds(ids) if ids.elem_count() == 0 => {
+                Tensor::zeros(ids.shape(), ids.dtype(), &Device::Cpu).map(PositionIds::Tensor)
             }
-            Form::Ids(ids) if ids.device().is_cpu() => {
+            Argument::PositionIds(ids) if ids.device().is_cpu() => {
                 let copy = without_repeats(ids)?.force_contiguous()?;
                 if ids.dtype() == DType::F32 {
                     let values = copy.flatten_all()?.to_vec1::<f32>()?;
@@ -202,10 +202,10 @@ impl<'a> Positions<'a> {
                         bail!("rope: position ids must be finite and within 2^63, got {id}")
                     }
                 }
-                copy.broadcast_as(ids.shape()).map(Ids::Tensor)
+                copy.broadcast_as(ids.shape()).map(PositionIds::Tensor)
             }
             // Metal's copy shares its memory, but only f64 reads the ids later, and Metal has none.
-            Form::Ids(ids) => ids.copy().map(Ids::Tensor),
+            Argument::PositionIds(ids) => ids.copy().map(PositionIds::Tensor),
         }
     }
 }

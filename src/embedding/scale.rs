@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::CountedPositions;
-use crate::ops::{self, Ids, Job};
+use crate::ops::{self, Job, PositionIds};
 use crate::positions::host::{MAX_TOKENS, token_count};
 use crate::query_scale::{Growth, LayerScale};
 use crate::{HeadLayout, QueryScale};
@@ -101,7 +101,7 @@ impl QueryScale {
     }
 }
 
-fn read<'a>(positions: impl CountedPositions<'a>) -> Result<(Ids, [usize; 2])> {
+fn read<'a>(positions: impl CountedPositions<'a>) -> Result<(PositionIds, [usize; 2])> {
     let ids = positions.into().read()?;
     match ids.counts() {
         Some(counts) if token_count(&counts).is_some() => Ok((ids, counts)),
@@ -113,22 +113,29 @@ fn read<'a>(positions: impl CountedPositions<'a>) -> Result<(Ids, [usize; 2])> {
 }
 
 /// The scale of each token: in f64 on the host, unless the ids are on a GPU.
-fn values(scale: LayerScale, ids: &Ids, counts: [usize; 2], device: &Device) -> Result<Tensor> {
+fn values(
+    scale: LayerScale,
+    ids: &PositionIds,
+    counts: [usize; 2],
+    device: &Device,
+) -> Result<Tensor> {
     let from = |start: i64| (0..counts[1]).map(move |token| start as f64 + token as f64);
     let positions: Vec<f64> = match ids {
-        Ids::Range { start, .. } => from(*start).collect(),
-        Ids::Offsets { offsets, .. } => offsets.to_vec1()?.into_iter().flat_map(from).collect(),
-        Ids::Tensor(ids) if ids.rank() == 3 && ids.dims()[0] != 1 => bail!(
+        PositionIds::Range { start, .. } => from(*start).collect(),
+        PositionIds::Offsets { offsets, .. } => {
+            offsets.to_vec1()?.into_iter().flat_map(from).collect()
+        }
+        PositionIds::Tensor(ids) if ids.rank() == 3 && ids.dims()[0] != 1 => bail!(
             "rope: the scale on q needs one position for each token, got ids of {:?}",
             ids.dims()
         ),
-        Ids::Tensor(ids) if ids.device().is_cpu() => {
+        PositionIds::Tensor(ids) if ids.device().is_cpu() => {
             ids.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?
         }
-        Ids::Tensor(ids) if ids.device().same_device(device) => {
+        PositionIds::Tensor(ids) if ids.device().same_device(device) => {
             return on_device(scale, &ids.reshape(&counts)?.to_dtype(DType::F32)?);
         }
-        Ids::Tensor(ids) => bail!(
+        PositionIds::Tensor(ids) => bail!(
             "rope: position ids must be on the CPU or on {device:?}, got {:?}",
             ids.device()
         ),

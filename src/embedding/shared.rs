@@ -7,10 +7,10 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 use parking_lot::Mutex;
 
-use super::lengths::Request;
+use super::lengths::Span;
 use crate::Frequencies;
 use crate::frequencies::Spec;
-use crate::ops::{self, Angles, Channels, Ids};
+use crate::ops::{self, Angles, Channels, PositionIds};
 
 /// What the clones of an embedding have in common.
 #[derive(Debug)]
@@ -58,7 +58,7 @@ impl Shared {
         let angles = angles(&frequencies);
         let cache = ops::table(
             &angles,
-            &Ids::Range { start: 0, tokens },
+            &PositionIds::Range { start: 0, tokens },
             DType::F32,
             device,
         )?;
@@ -89,7 +89,7 @@ impl Shared {
         let make = || {
             ops::table(
                 &self.angles,
-                &Ids::Range { start, tokens },
+                &PositionIds::Range { start, tokens },
                 DType::F64,
                 device,
             )
@@ -120,8 +120,8 @@ impl ByLength {
     }
 
     /// The angles of these requests' tokens, unless all have the cache's.
-    pub fn beyond_cache(&self, mut requests: Vec<Request>) -> Option<ScaledAngles> {
-        let regime = |request: &Request| self.spec.regime(request.1);
+    pub fn beyond_cache(&self, mut requests: Vec<Span>) -> Option<ScaledAngles> {
+        let regime = |request: &Span| self.spec.regime(request.1);
         requests.retain(|&(tokens, _)| tokens > 0);
         requests.dedup_by(|next, kept| {
             let is_alike = regime(next) == regime(kept);
@@ -141,7 +141,7 @@ impl ByLength {
                 })
             });
         }
-        let of = |request: &Request| &memo[&regime(request)];
+        let of = |request: &Span| &memo[&regime(request)];
         let (first, factor) = of(&requests[0]);
         if requests.len() == 1 {
             return Some((first.clone(), *factor));

@@ -105,7 +105,7 @@ impl Window {
 
 /// What all operands of a call have in common, apart from the table.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Turn {
+pub(crate) struct Rotary {
     pub channels: Channels,
     pub layout: HeadLayout,
     pub window: Window,
@@ -113,7 +113,7 @@ pub(crate) struct Turn {
     pub sin_scale: f64,
 }
 
-impl Turn {
+impl Rotary {
     /// The rotation by the opposite angle, which is also the gradient of this one.
     pub fn transposed(self) -> Self {
         Self {
@@ -142,7 +142,7 @@ pub(crate) struct Job<'a> {
     /// With this, `src` is flat: its last dimension holds so many heads.
     pub heads: Option<usize>,
     pub norm: Option<&'a Norm>,
-    pub turns: bool,
+    pub rotates: bool,
     /// `None` asks for a new tensor. May be `src` itself.
     pub dst: Option<&'a Tensor>,
     /// With this, `dst` is a longer cache, and is written from this token on.
@@ -167,7 +167,7 @@ impl<'a> Job<'a> {
             src,
             heads: None,
             norm: None,
-            turns: true,
+            rotates: true,
             dst: None,
             offset: None,
             slots: None,

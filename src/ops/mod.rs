@@ -34,7 +34,7 @@ mod tests;
 
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 
-pub(crate) use job::{Channels, Job, Norm, Table, Turn, Window, table_dtype};
+pub(crate) use job::{Channels, Job, Norm, Rotary, Table, Window, table_dtype};
 use output::Output;
 use plan::{Format, OPERANDS, Plan, buffer};
 pub(crate) use plan::{check_positions, counts};
@@ -44,36 +44,36 @@ pub use slots::SlotMapping;
 use storage::Buffers;
 pub(crate) use stream::{check_upload, share_with_threads};
 use table::TablePlan;
-pub(crate) use table::{Angles, Ids};
+pub(crate) use table::{Angles, PositionIds};
 
 /// Norms, rotates and stores up to three tensors in one launch, and returns each job's destination.
 #[inline(always)]
 pub(crate) fn rotate<'a, const N: usize>(
-    turn: &Turn,
+    rotary: &Rotary,
     table: impl Into<Table<'a>>,
     jobs: [Job; N],
 ) -> Result<[Tensor; N]> {
     let mut new = [const { None }; N];
-    run(turn, table.into(), &jobs, &mut new)?;
+    run(rotary, table.into(), &jobs, &mut new)?;
     Ok(results(&jobs, new))
 }
 
 /// [`rotate`] for jobs that all have destinations, which spares one token the cost of returning them.
 #[inline]
-pub(crate) fn write<const N: usize>(turn: &Turn, table: &Tensor, jobs: [Job; N]) -> Result<()> {
-    run(turn, table.into(), &jobs, &mut [const { None }; N])
+pub(crate) fn write<const N: usize>(rotary: &Rotary, table: &Tensor, jobs: [Job; N]) -> Result<()> {
+    run(rotary, table.into(), &jobs, &mut [const { None }; N])
 }
 
 /// [`rotate`] on a back end of the test's choice.
 #[cfg(test)]
 fn rotate_with<'a, const N: usize>(
-    turn: &Turn,
+    rotary: &Rotary,
     table: impl Into<Table<'a>>,
     jobs: [Job; N],
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<[Tensor; N]> {
     let mut new = [const { None }; N];
-    check_and_run_with(turn, table.into(), &jobs, &mut new, back_end)?;
+    check_and_run_with(rotary, table.into(), &jobs, &mut new, back_end)?;
     Ok(results(&jobs, new))
 }
 
@@ -86,25 +86,25 @@ fn results<const N: usize>(jobs: &[Job; N], mut new: [Option<Tensor>; N]) -> [Te
 
 /// Leaves in `new` the tensor of each job that has no destination.
 #[inline(always)]
-fn run(turn: &Turn, table: Table, jobs: &[Job], new: &mut [Option<Tensor>]) -> Result<()> {
+fn run(rotary: &Rotary, table: Table, jobs: &[Job], new: &mut [Option<Tensor>]) -> Result<()> {
     if let Ok(level) = cpu::Level::best()
-        && cpu::rotate_token(level, turn, table, jobs, new).is_some()
+        && cpu::rotate_token(level, rotary, table, jobs, new).is_some()
     {
         return Ok(());
     }
-    check_and_run(turn, table, jobs, new)
+    check_and_run(rotary, table, jobs, new)
 }
 
 /// What every call runs is inlined here, and what few calls run is not, because between a model's
 /// matmuls each further line of code is a miss in the cache.
 #[inline(never)]
 fn check_and_run(
-    turn: &Turn,
+    rotary: &Rotary,
     table: Table,
     jobs: &[Job],
     new: &mut [Option<Tensor>],
 ) -> Result<()> {
-    check_and_run_with(turn, table, jobs, new, |plan, buffers| {
+    check_and_run_with(rotary, table, jobs, new, |plan, buffers| {
         match table.tensors()[0].device() {
             Device::Cpu => cpu::rotate(cpu::Level::best()?, plan, buffers),
             #[cfg(feature = "cuda")]
@@ -118,13 +118,13 @@ fn check_and_run(
 
 #[inline(always)]
 fn check_and_run_with(
-    turn: &Turn,
+    rotary: &Rotary,
     table: Table,
     jobs: &[Job],
     new: &mut [Option<Tensor>],
     back_end: impl FnOnce(&Plan, &mut Buffers) -> Result<()>,
 ) -> Result<()> {
-    let plan = Plan::new(turn, table, jobs)?;
+    let plan = Plan::new(rotary, table, jobs)?;
     let mut outputs = [const { None }; OPERANDS];
     let mut requests = Requests::new();
     requests.read(buffer::TABLE, table.tensors()[0]);
@@ -140,8 +140,11 @@ fn check_and_run_with(
             Some(dst) => requests.write(buffer::DST[i], dst),
             None => {
                 let sizes = [plan.batch, plan.tokens, plan.operands[i].channels.head_dim];
-                let reserved =
-                    Output::new(job.new_shape(sizes, turn.layout), plan.format, src.device())?;
+                let reserved = Output::new(
+                    job.new_shape(sizes, rotary.layout),
+                    plan.format,
+                    src.device(),
+                )?;
                 requests.fill(buffer::DST[i], output.insert(reserved));
             }
         }
@@ -168,14 +171,19 @@ fn check_and_run_with(
         if let Some(output) = output.take() {
             // SAFETY: the back end has succeeded, or there is no element.
             let written = unsafe { output.assume_written() };
-            *new = Some(autograd::output(job, written, turn, table)?);
+            *new = Some(autograd::output(job, written, rotary, table)?);
         }
     }
     Ok(())
 }
 
 /// Makes the table `[2, batch, tokens, pairs]` of `ids`, in f32 or f64, without reading them back.
-pub(crate) fn table(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) -> Result<Tensor> {
+pub(crate) fn table(
+    angles: &Angles,
+    ids: &PositionIds,
+    dtype: DType,
+    device: &Device,
+) -> Result<Tensor> {
     table_with(angles, ids, dtype, device, |plan, buffers| match device {
         Device::Cpu => cpu::table(cpu::Level::best()?, plan, angles, buffers),
         #[cfg(feature = "cuda")]
@@ -188,7 +196,7 @@ pub(crate) fn table(angles: &Angles, ids: &Ids, dtype: DType, device: &Device) -
 
 fn table_with(
     angles: &Angles,
-    ids: &Ids,
+    ids: &PositionIds,
     dtype: DType,
     device: &Device,
     back_end: impl FnOnce(&TablePlan, &mut Buffers) -> Result<()>,

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use half::{bf16, f16};
 
-use super::{Channels, Norm, Turn, Window, table_dtype};
+use super::{Channels, Norm, Rotary, Window, table_dtype};
 
 /// `x` in f64. Candle's own cast from F8E4M3 to f64 calls itself without end.
 pub(super) fn widened(x: &Tensor) -> Result<Tensor> {
@@ -46,28 +46,28 @@ pub(super) fn fill_pages(cache: &Tensor, slots: &[i64], x: &Tensor) -> Result<Te
     Tensor::from_vec(places.concat(), cache.shape(), cache.device())
 }
 
-/// Rotates `x`, which is `[batch, heads, tokens, head_dim]` whatever `turn.layout` says.
-pub(super) fn rotate(turn: &Turn, table: &Tensor, x: &Tensor) -> Result<Tensor> {
+/// Rotates `x`, which is `[batch, heads, tokens, head_dim]` whatever `rotary.layout` says.
+pub(super) fn rotate(rotary: &Rotary, table: &Tensor, x: &Tensor) -> Result<Tensor> {
     let Channels {
         start,
         pairs,
         block_pairs,
         head_dim,
-    } = turn.channels;
+    } = rotary.channels;
     let ((_, heads, tokens, _), (_, table_batch, rows, _)) = (x.dims4()?, table.dims4()?);
     let (mut out, angles) = (values(x)?, values(table)?);
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     for (i, head) in out.chunks_mut(head_dim).enumerate() {
         let (batch, token) = (i / (heads * tokens), i % tokens);
-        let row = match turn.window {
+        let row = match rotary.window {
             Window::Tokens { first, .. } => first + token,
             Window::Broadcast => 0,
         };
         for pair in 0..pairs {
             let angle = (batch % table_batch * rows + row) * pairs + pair;
             let (cos, sin) = (
-                cosines[angle] * turn.cos_scale,
-                sines[angle] * turn.sin_scale,
+                cosines[angle] * rotary.cos_scale,
+                sines[angle] * rotary.sin_scale,
             );
             let a = start + pair / block_pairs * 2 * block_pairs + pair % block_pairs;
             let b = a + block_pairs;

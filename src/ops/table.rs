@@ -14,7 +14,7 @@ pub(super) mod buffer {
     pub const IDS: usize = 1;
 }
 
-/// How far each pair of each token turns for one step along its axis.
+/// How far each pair of each token rotates for one step along its axis.
 #[derive(Clone, Debug)]
 pub(crate) struct Angles {
     /// In the order of `[batch, tokens]`. There is one, unless requests differ in frequencies.
@@ -111,7 +111,7 @@ impl Angles {
 
 /// The position of each token.
 #[derive(Clone, Debug)]
-pub(crate) enum Ids {
+pub(crate) enum PositionIds {
     /// `start + t` on every axis.
     Range { start: i64, tokens: usize },
     /// `offsets[b] + t` on every axis, for i64 `offsets` of shape `[batch]`.
@@ -120,7 +120,7 @@ pub(crate) enum Ids {
     Tensor(Tensor),
 }
 
-impl Ids {
+impl PositionIds {
     /// The number of rows, and of tokens in each, unless the ids have no valid shape.
     pub fn counts(&self) -> Option<[usize; 2]> {
         match self {
@@ -201,22 +201,22 @@ pub(super) struct TablePlan {
 }
 
 impl TablePlan {
-    pub fn new(angles: &Angles, ids: &Ids, device: &Device) -> Result<Self> {
+    pub fn new(angles: &Angles, ids: &PositionIds, device: &Device) -> Result<Self> {
         let (start, step, [axes, batch, tokens], strides) = match ids {
-            Ids::Range { start, tokens } => (*start, 1, [1, 1, *tokens], [0; 3]),
-            Ids::Offsets { offsets, tokens } => (
+            PositionIds::Range { start, tokens } => (*start, 1, [1, 1, *tokens], [0; 3]),
+            PositionIds::Offsets { offsets, tokens } => (
                 0,
                 1,
                 [1, offsets.dims1()?, *tokens],
                 [0, offsets.stride()[0], 0],
             ),
-            Ids::Tensor(ids) if (1..=3).contains(&ids.rank()) => {
+            PositionIds::Tensor(ids) if (1..=3).contains(&ids.rank()) => {
                 let (mut dims, mut strides) = ([1; 3], [0; 3]);
                 dims[3 - ids.rank()..].copy_from_slice(ids.dims());
                 strides[3 - ids.rank()..].copy_from_slice(ids.stride());
                 (0, 0, dims, strides)
             }
-            Ids::Tensor(ids) => bail!(
+            PositionIds::Tensor(ids) => bail!(
                 "rope: position ids must be [tokens], [batch, tokens] or [axes, batch, tokens], \
                  got {:?}",
                 ids.dims()

@@ -4,16 +4,16 @@ mod rows;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::ops::{self, Channels, Job, Turn, Window};
+use crate::ops::{self, Channels, Job, Rotary, Window};
 use crate::{Destination, HeadLayout, Operand, Pairing};
 use rows::Rows;
-pub(crate) use rows::{Recipe, check_angle_count};
+pub(crate) use rows::{RowSource, check_angle_count};
 
 /// The rotation of one forward pass: make it once with
 /// [`RotaryEmbedding::at`](crate::RotaryEmbedding::at), and apply it in every layer.
 ///
 /// q and k may be f32, bf16, f16 or f64, with any strides and different numbers of heads. Channels
-/// that do not turn keep their bits. Every method is one pass over memory and, on a GPU, one
+/// that do not rotate keep their bits. Every method is one pass over memory and, on a GPU, one
 /// launch. After an error, no tensor has changed.
 ///
 /// ```
@@ -31,24 +31,24 @@ pub(crate) use rows::{Recipe, check_angle_count};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Rotation {
-    turn: Turn,
+    rotary: Rotary,
     rows: Rows,
     /// False for a layer without RoPE, whose operands are all normed and stored but not rotated.
     rotates: bool,
 }
 
 impl Rotation {
-    pub(crate) fn new(turn: Turn, table: Tensor, recipe: Recipe) -> Self {
+    pub(crate) fn new(rotary: Rotary, table: Tensor, source: RowSource) -> Self {
         Self {
-            turn,
-            rows: Rows::new(Some(table), recipe),
+            rotary,
+            rows: Rows::new(Some(table), source),
             rotates: true,
         }
     }
 
     /// Rotates every token by the table's first row.
     pub(crate) fn broadcast(mut self) -> Self {
-        self.turn.window = Window::Broadcast;
+        self.rotary.window = Window::Broadcast;
         self
     }
 
@@ -62,7 +62,7 @@ impl Rotation {
     ///
     /// `cos` and `sin` are `[tokens, pairs]` or `[batch, tokens, pairs]`, with one column for each
     /// pair, not the two that transformers keeps. The first `2 * pairs` of `head_dim` channels
-    /// turn. The values are copied, and must be finite, which is checked on the CPU.
+    /// rotate. The values are copied, and must be finite, which is checked on the CPU.
     /// They may include an attention factor.
     ///
     /// Angles that are `Var`s, or are computed from one, get gradients. Such a rotation takes no
@@ -76,8 +76,8 @@ impl Rotation {
     /// let rotation = Rotation::from_cos_sin(&cos, &sin, 2, Pairing::Interleaved)?;
     ///
     /// let x = Tensor::new(&[[[[1f32, 0.]]]], &Device::Cpu)?;
-    /// let turned = rotation.apply_one(&x)?.flatten_all()?.round()?;
-    /// assert_eq!(turned.to_vec1::<f32>()?, [0., 1.]);
+    /// let rotated = rotation.apply_one(&x)?.flatten_all()?.round()?;
+    /// assert_eq!(rotated.to_vec1::<f32>()?, [0., 1.]);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn from_cos_sin(
@@ -93,7 +93,7 @@ impl Rotation {
                  {pairing:?}; use `RotaryEmbedding::from_frequencies`"
             )
         }
-        let turn = Turn {
+        let rotary = Rotary {
             channels: channels(head_dim, 0, pairs, pairing, 1)?,
             layout: HeadLayout::default(),
             window: Window::Tokens {
@@ -104,7 +104,7 @@ impl Rotation {
             sin_scale: 1.0,
         };
         Ok(Self {
-            turn,
+            rotary,
             rows,
             rotates: true,
         })
@@ -113,20 +113,20 @@ impl Rotation {
     /// The same rotation, for tensors whose dimensions come in this order.
     #[must_use]
     pub fn with_layout(mut self, layout: HeadLayout) -> Self {
-        self.turn.layout = layout;
+        self.rotary.layout = layout;
         self
     }
 
     /// The rotation that undoes this one, attention factor included.
     #[must_use]
     pub fn inverse(&self) -> Self {
-        let turn = Turn {
-            cos_scale: 1.0 / self.turn.cos_scale,
-            sin_scale: -1.0 / self.turn.sin_scale,
-            ..self.turn
+        let rotary = Rotary {
+            cos_scale: 1.0 / self.rotary.cos_scale,
+            sin_scale: -1.0 / self.rotary.sin_scale,
+            ..self.rotary
         };
         Self {
-            turn,
+            rotary,
             rows: self.rows.reciprocal(),
             rotates: self.rotates,
         }
@@ -134,12 +134,12 @@ impl Rotation {
 
     /// The cosines and sines that this rotation applies, for a kernel of your own.
     ///
-    /// They include the attention factor and the direction of the turn. Each is a new contiguous
+    /// They include the attention factor and the direction of the rotation. Each is a new contiguous
     /// `[tokens, pairs]` in `dtype`, or `[batch, tokens, pairs]` where each row of a batch has its
     /// own positions, as `candle_nn::rotary_emb` takes them. A [`shift`](crate::RotaryEmbedding::shift)
     /// that moves all tokens alike has one row, and so has a layer that is not rotated.
     ///
-    /// Your kernel still has to join the model's [`Pairing`], on the channels that the model turns.
+    /// Your kernel still has to join the model's [`Pairing`], on the channels that the model rotates.
     ///
     /// ```
     /// # use candle_core::{DType, Device, Tensor};
@@ -154,8 +154,8 @@ impl Rotation {
         if !matches!(dtype, DType::F32 | DType::BF16 | DType::F16 | DType::F64) {
             bail!("rope: the dtype of cos and sin must be f32, bf16, f16 or f64, got {dtype:?}")
         }
-        let (turn, table) = self.table_for(dtype)?;
-        let rows = turn.window.rows();
+        let (rotary, table) = self.table_for(dtype)?;
+        let rows = rotary.window.rows();
         let table = table.narrow(2, rows.start, rows.len())?.squeeze(1)?;
         if table.elem_count() == 0 {
             let empty = Tensor::zeros(&table.dims()[1..], dtype, table.device())?;
@@ -163,7 +163,7 @@ impl Rotation {
         }
         // The product is a copy even for a scale of 1, so the caller holds no view of the cache.
         let scaled = |index, scale: f64| (table.get(index)? * scale)?.to_dtype(dtype);
-        Ok((scaled(0, turn.cos_scale)?, scaled(1, turn.sin_scale)?))
+        Ok((scaled(0, rotary.cos_scale)?, scaled(1, rotary.sin_scale)?))
     }
 
     /// Does everything between the projections and attention: norms, rotates and stores one to three
@@ -322,50 +322,50 @@ impl Rotation {
         if !self.rotates {
             return Ok(());
         }
-        let (turn, table) = self.table_for(job.src.dtype())?;
-        ops::write(&turn, table, [job])
+        let (rotary, table) = self.table_for(job.src.dtype())?;
+        ops::write(&rotary, table, [job])
     }
 
     #[inline(always)]
     fn run_jobs<const N: usize>(&self, mut jobs: [Job; N]) -> Result<[Tensor; N]> {
-        let (turn, table) = self.prepare(&mut jobs)?;
-        ops::rotate(&turn, table, jobs)
+        let (rotary, table) = self.prepare(&mut jobs)?;
+        ops::rotate(&rotary, table, jobs)
     }
 
     fn write<const N: usize>(&self, mut jobs: [Job; N]) -> Result<()> {
-        let (turn, table) = self.prepare(&mut jobs)?;
-        ops::write(&turn, table, jobs)
+        let (rotary, table) = self.prepare(&mut jobs)?;
+        ops::write(&rotary, table, jobs)
     }
 
     /// Fits the jobs, of which there is at least one, to this rotation, and picks their table.
     #[inline]
-    fn prepare(&self, jobs: &mut [Job]) -> Result<(Turn, &Tensor)> {
-        jobs.iter_mut().for_each(|job| job.turns &= self.rotates);
-        if let Recipe::Positions {
+    fn prepare(&self, jobs: &mut [Job]) -> Result<(Rotary, &Tensor)> {
+        jobs.iter_mut().for_each(|job| job.rotates &= self.rotates);
+        if let RowSource::Positions {
             angles,
-            ids: ids @ ops::Ids::Tensor(_),
+            ids: ids @ ops::PositionIds::Tensor(_),
             ..
-        } = &self.rows.recipe
+        } = &self.rows.source
             && angles.axis_count > 1
         {
-            let [batch, _] = ops::counts(&jobs[0], self.turn.layout)?;
+            let [batch, _] = ops::counts(&jobs[0], self.rotary.layout)?;
             ids.check_batch(angles, batch)?;
         }
         self.table_for(jobs[0].src.dtype())
     }
 
     #[inline]
-    fn table_for(&self, dtype: DType) -> Result<(Turn, &Tensor)> {
-        let mut turn = self.turn;
+    fn table_for(&self, dtype: DType) -> Result<(Rotary, &Tensor)> {
+        let mut rotary = self.rotary;
         if let Some(table) = &self.rows.ready
             && dtype != DType::F64
         {
-            return Ok((turn, table));
+            return Ok((rotary, table));
         }
-        if let Window::Tokens { first, .. } = &mut turn.window {
+        if let Window::Tokens { first, .. } = &mut rotary.window {
             *first = 0;
         }
-        Ok((turn, self.rows.on_demand(dtype)?))
+        Ok((rotary, self.rows.on_demand(dtype)?))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::ops::{self, Angles, Ids};
+use crate::ops::{self, Angles, PositionIds};
 
 /// The most cosines in a table of the caller's own. A broadcast view could claim any number.
 const MAX_OWN_ANGLES: usize = 1 << 30;
@@ -16,15 +16,15 @@ pub(super) struct Rows {
     pub ready: Option<Tensor>,
     /// In f32 and in f64, from row 0, made when they are first asked for.
     on_demand: [OnceLock<Tensor>; 2],
-    pub recipe: Recipe,
+    pub source: RowSource,
 }
 
 /// What the rows are made from.
 #[derive(Clone, Debug)]
-pub(crate) enum Recipe {
+pub(crate) enum RowSource {
     Positions {
         angles: Arc<Angles>,
-        ids: Ids,
+        ids: PositionIds,
         device: Device,
     },
     /// The caller's own table, or the one that undoes it once its sines are negated.
@@ -32,11 +32,11 @@ pub(crate) enum Recipe {
 }
 
 impl Rows {
-    pub fn new(ready: Option<Tensor>, recipe: Recipe) -> Self {
+    pub fn new(ready: Option<Tensor>, source: RowSource) -> Self {
         Self {
             ready,
             on_demand: Default::default(),
-            recipe,
+            source,
         }
     }
 
@@ -78,19 +78,19 @@ impl Rows {
             bail!("rope: cos and sin must be finite, got {value}")
         }
         let is_inverted = false;
-        let recipe = Recipe::Given { table, is_inverted };
-        Ok((Self::new(Some(ready), recipe), [tokens, pairs]))
+        let source = RowSource::Given { table, is_inverted };
+        Ok((Self::new(Some(ready), source), [tokens, pairs]))
     }
 
     /// Rows whose magnitudes are the reciprocals of these.
     pub fn reciprocal(&self) -> Self {
-        let mut recipe = self.recipe.clone();
-        match &mut recipe {
-            Recipe::Positions { angles, .. } if !angles.is_scaled() => return self.clone(),
-            Recipe::Positions { angles, .. } => *angles = angles.with_reciprocal_scales().into(),
-            Recipe::Given { is_inverted, .. } => *is_inverted ^= true,
+        let mut source = self.source.clone();
+        match &mut source {
+            RowSource::Positions { angles, .. } if !angles.is_scaled() => return self.clone(),
+            RowSource::Positions { angles, .. } => *angles = angles.with_reciprocal_scales().into(),
+            RowSource::Given { is_inverted, .. } => *is_inverted ^= true,
         }
-        Self::new(None, recipe)
+        Self::new(None, source)
     }
 
     /// The table for inputs of `dtype`, whose first row is that of the first token.
@@ -100,13 +100,13 @@ impl Rows {
         if let Some(table) = kept.get() {
             return Ok(table);
         }
-        let table = match &self.recipe {
-            Recipe::Positions {
+        let table = match &self.source {
+            RowSource::Positions {
                 angles,
                 ids,
                 device,
             } => ops::table(angles, ids, dtype, device)?,
-            Recipe::Given { table, is_inverted } => match is_inverted {
+            RowSource::Given { table, is_inverted } => match is_inverted {
                 true => inverted(&table.to_dtype(dtype)?)?,
                 false => table.to_dtype(dtype)?,
             },

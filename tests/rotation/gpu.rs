@@ -12,8 +12,8 @@ fn a_slot_outside_the_cache_skips_its_token() -> Result<()> {
     let norm = HeadNorm::rms(&noise(&[HEAD_DIM], 1, device)?, 1e-6)?;
     let k = noise(&[6, 3, HEAD_DIM], 2, device)?;
     let operand = || Operand::rotated(&k).with_norm(&norm);
-    let [turned] = rotation.run([operand()])?;
-    let turned = turned.to_device(CPU)?;
+    let [rotated] = rotation.run([operand()])?;
+    let rotated = rotated.to_device(CPU)?;
 
     // Only tokens 1 and 4 have a place. Cut to 32 bits, two of the others would be in range.
     for slots in [
@@ -25,7 +25,7 @@ fn a_slot_outside_the_cache_skips_its_token() -> Result<()> {
         let memory = noise(&[4, 4, 3, HEAD_DIM], 3, device)?;
         let wanted = memory.to_device(CPU)?.flatten_to(1)?;
         for (token, slot) in [(1, 7), (4, 2)] {
-            wanted.slice_set(&turned.narrow(0, token, 1)?, 0, 4 + slot)?;
+            wanted.slice_set(&rotated.narrow(0, token, 1)?, 0, 4 + slot)?;
         }
         let (cache, no_blocks) = (memory.narrow(0, 1, 2)?, memory.narrow(0, 0, 0)?);
         for cache in [cache, no_blocks] {
@@ -81,9 +81,9 @@ fn the_f64_table_is_finished_before_another_thread_reads_it() -> Result<()> {
     let rotation = embedding(DEFAULT, device)?.at(3..7)?;
     let x = noise(&[1, 2, 4, HEAD_DIM], 1, CPU)?.to_dtype(DType::F64)?;
     let wanted = embedding(DEFAULT, CPU)?.at(3..7)?.apply_one(&x)?;
-    let turn = || rotation.apply_one(&x.to_device(device)?);
-    let first = turn()?;
-    let second = std::thread::scope(|scope| scope.spawn(|| turn()?.to_device(CPU)).join());
+    let rotate = || rotation.apply_one(&x.to_device(device)?);
+    let first = rotate()?;
+    let second = std::thread::scope(|scope| scope.spawn(|| rotate()?.to_device(CPU)).join());
     assert!(distance(&second.unwrap()?, &wanted) < 1e-14);
     assert!(distance(&first, &wanted) < 1e-14);
     Ok(())
@@ -108,12 +108,12 @@ fn no_tokens_ask_for_no_empty_buffer() -> Result<()> {
 #[test]
 fn more_batch_rows_than_a_grid_has() -> Result<()> {
     let offsets = Vec::from_iter(0..65537);
-    let turned = |device: &Device| {
+    let rotated = |device: &Device| {
         let rotation = embedding(DEFAULT, device)?.at(Positions::per_row(&offsets, 1))?;
         let x = noise(&[1, 1, 1, HEAD_DIM], 1, device)?;
         rotation.apply_one(&x.broadcast_as((offsets.len(), 1, 1, HEAD_DIM))?)
     };
-    assert!(distance(&turned(&DEVICES[1])?, &turned(CPU)?) < 1e-6);
+    assert!(distance(&rotated(&DEVICES[1])?, &rotated(CPU)?) < 1e-6);
     Ok(())
 }
 

@@ -147,8 +147,8 @@ fn tracked_inputs_give_tracked_outputs_with_the_same_bits() -> Result<()> {
 fn gpu_gradients_are_the_cpu_s() -> Result<()> {
     let gradient = |device: &Device| -> Result<Tensor> {
         let x = Var::from_tensor(&noise(&[2, 3, 5, HEAD_DIM], 1, device)?)?;
-        let turned = embedding(YARN, device)?.at(3..8)?.apply_one(&x)?;
-        let loss = (turned * noise(x.dims(), 2, device)?)?.sum_all()?;
+        let rotated = embedding(YARN, device)?.at(3..8)?.apply_one(&x)?;
+        let loss = (rotated * noise(x.dims(), 2, device)?)?.sum_all()?;
         Ok(loss.backward()?.get(&x).unwrap().clone())
     };
     assert!(distance(&gradient(&DEVICES[1])?, &gradient(CPU)?) < 1e-6);

@@ -21,11 +21,11 @@ fn rotating_a_copy_changes_the_original_unless_it_was_forced() -> Result<()> {
     let device = Device::new_metal(0)?;
     let rotation = embedding(DEFAULT, &device)?.at(3..7)?;
     let x = noise(&[1, 1, 4, HEAD_DIM], 1, &device)?;
-    let (before, turned) = (values(&x), values(&rotation.apply_one(&x)?));
+    let (before, rotated) = (values(&x), values(&rotation.apply_one(&x)?));
     rotation.apply_one_in_place(&x.force_contiguous()?)?;
     assert_eq!(values(&x), before);
     rotation.apply_one_in_place(&x.copy()?)?;
-    assert_eq!(values(&x), turned);
+    assert_eq!(values(&x), rotated);
     Ok(())
 }
 

@@ -92,10 +92,10 @@ fn f64_inputs_get_f64_angles_inside_and_outside_the_cache() -> Result<()> {
         let unit: Vec<f64> = [[1.0; 8], [0.0; 8]].concat();
         let x = Tensor::from_vec(unit, (1, 1, 1, HEAD_DIM), device)?;
         for position in [200, 1 << 24] {
-            let turned = values(&at(&rope, position, &x)?);
+            let rotated = values(&at(&rope, position, &x)?);
             for (pair, frequency) in rope.frequencies().inv_freq().iter().enumerate() {
                 let (sin, cos) = (position as f64 * frequency).sin_cos();
-                assert!((turned[pair] - cos).hypot(turned[pair + 8] - sin) < 1e-15);
+                assert!((rotated[pair] - cos).hypot(rotated[pair + 8] - sin) < 1e-15);
             }
         }
     }

@@ -55,16 +55,16 @@ fn pinning_again_takes_the_new_length() -> Result<()> {
     let layers = LayerEmbeddings::new(&RopeConfig::from_json(&json)?, CPU)?;
     let (dynamic, longrope) = (embedding(DYNAMIC, CPU)?, embedding(LONGROPE, CPU)?);
     let x = noise(&[1, 1, 1, HEAD_DIM], 1, CPU)?;
-    let turned = |rope: &RotaryEmbedding| rope.at(9..10)?.apply_one(&x);
+    let rotated = |rope: &RotaryEmbedding| rope.at(9..10)?.apply_one(&x);
     for (first, second) in [(10, 1000), (1000, 10)] {
         for rope in [&dynamic, &longrope] {
             let (once, twice) = (rope.pinned(second)?, rope.pinned(first)?.pinned(second)?);
-            assert_eq!(distance(&turned(&twice)?, &turned(&once)?), 0.0);
-            assert!(distance(&turned(&twice)?, &turned(&rope.pinned(first)?)?) > 0.0);
+            assert_eq!(distance(&rotated(&twice)?, &rotated(&once)?), 0.0);
+            assert!(distance(&rotated(&twice)?, &rotated(&rope.pinned(first)?)?) > 0.0);
         }
         let twice = layers.pinned(first)?.pinned(second)?;
-        let wanted = turned(&dynamic.pinned(second)?)?;
-        assert_eq!(distance(&turned(twice.get(0)?.unwrap())?, &wanted), 0.0);
+        let wanted = rotated(&dynamic.pinned(second)?)?;
+        assert_eq!(distance(&rotated(twice.get(0)?.unwrap())?, &wanted), 0.0);
     }
     Ok(())
 }
@@ -141,10 +141,10 @@ fn frequencies_differ_exactly_when_the_rotations_do() -> Result<()> {
     let lengths = [10, 64, 65, 256, 257, 258];
     for (parameters, differing) in [(YARN, 0), (LONGROPE, 16), (DYNAMIC, 18)] {
         let rope = embedding(parameters, CPU)?;
-        let turned = |length| rope.pinned(length)?.at(9..10)?.apply_one(&x);
+        let rotated = |length| rope.pinned(length)?.at(9..10)?.apply_one(&x);
         let mut found = 0;
         for (a, b) in lengths.into_iter().flat_map(|a| lengths.map(|b| (a, b))) {
-            let differ = distance(&turned(a)?, &turned(b)?) > 0.0;
+            let differ = distance(&rotated(a)?, &rotated(b)?) > 0.0;
             assert_eq!(
                 rope.frequencies_differ(a, b),
                 differ,

@@ -176,9 +176,9 @@ fn large_calls_on_one_tensor_run_inside_both_of_candle_s_pools() -> Result<()> {
     let wanted = rope.shift(calls as i64)?.apply_one(&x)?;
     let (shift, shared) = (rope.shift(1)?, x.clone());
     finish_all(vec![Box::new(move || {
-        let turn = || shift.apply_one_in_place(&shared).unwrap();
-        rayon_core::scope(|scope| (0..4).for_each(|_| scope.spawn(|_| turn())));
-        barrier_pool().execute(|_| turn());
+        let rotate = || shift.apply_one_in_place(&shared).unwrap();
+        rayon_core::scope(|scope| (0..4).for_each(|_| scope.spawn(|_| rotate())));
+        barrier_pool().execute(|_| rotate());
         Ok(())
     })])?;
     assert!(distance(&x, &wanted) < 1e-10);

@@ -9,7 +9,7 @@ mod tensor_ops;
 use candle_core::{Result, Shape, Storage, Tensor};
 
 use super::output::into_tensor;
-use super::{Job, Norm, Table, Turn, cpu};
+use super::{Job, Norm, Rotary, Table, cpu};
 use crate::HeadLayout;
 
 /// Makes a tensor of `result`, which is what the op made of `job`.
@@ -17,14 +17,14 @@ use crate::HeadLayout;
 pub(super) fn output(
     job: &Job,
     result: (Storage, Shape),
-    turn: &Turn,
+    rotary: &Rotary,
     table: Table,
 ) -> Result<Tensor> {
     let is_tracked = job.src.track_op()
         || job.norm.is_some_and(|norm| norm.weight.track_op())
-        || (job.turns && table.is_learned());
+        || (job.rotates && table.is_learned());
     match is_tracked {
-        true => node::record(job, result, turn, table),
+        true => node::record(job, result, rotary, table),
         false => Ok(into_tensor(result)),
     }
 }
@@ -52,25 +52,25 @@ pub(super) struct Saved {
     heads: Option<usize>,
     norm: Option<Norm>,
     rotates: bool,
-    turn: Turn,
+    rotary: Rotary,
     /// A joined table, or else the cosines and the sines. They are tracked only if the job rotates.
     angles: (Tensor, Option<Tensor>),
 }
 
 impl Saved {
-    pub fn new(job: &Job, turn: &Turn, table: Table) -> Result<Self> {
-        let keep = |x: &Tensor| if job.turns { x.clone() } else { x.detach() };
+    pub fn new(job: &Job, rotary: &Rotary, table: Table) -> Result<Self> {
+        let keep = |x: &Tensor| if job.rotates { x.clone() } else { x.detach() };
         let angles = match table {
             // A custom op has at most three arguments, so a weight leaves room only for one table.
             Table::Apart { cos, sin } if job.norm.is_none() => (keep(cos), Some(keep(sin))),
-            _ => (keep(&table.joined(turn.window)?), None),
+            _ => (keep(&table.joined(rotary.window)?), None),
         };
         Ok(Self {
             src: job.src.clone(),
             heads: job.heads,
             norm: job.norm.cloned(),
-            rotates: job.turns,
-            turn: *turn,
+            rotates: job.rotates,
+            rotary: *rotary,
             angles,
         })
     }
@@ -116,17 +116,17 @@ impl Saved {
 
     /// The gradient of a source with no norm, under fixed angles.
     fn rotate_back(&self, gradient: &Tensor) -> Result<Tensor> {
-        let (mut turn, mut gradient) = (self.turn.transposed(), gradient.clone());
+        let (mut rotary, mut gradient) = (self.rotary.transposed(), gradient.clone());
         // A flat source has its tokens first, so this spares the reshape below a copy.
-        if self.heads.is_some() && turn.layout == HeadLayout::HeadsFirst {
-            (turn.layout, gradient) = (HeadLayout::TokensFirst, gradient.transpose(1, 2)?);
+        if self.heads.is_some() && rotary.layout == HeadLayout::HeadsFirst {
+            (rotary.layout, gradient) = (HeadLayout::TokensFirst, gradient.transpose(1, 2)?);
         }
         if self.rotates {
             let job = Job {
                 is_gradient: true,
                 ..Job::rotated("the gradient", &gradient)
             };
-            [gradient] = super::rotate(&turn, self.table(), [job])?;
+            [gradient] = super::rotate(&rotary, self.table(), [job])?;
         }
         gradient.reshape(self.src.shape())
     }
@@ -136,10 +136,10 @@ impl Saved {
         let job = Job {
             heads: self.heads,
             norm: self.norm.as_ref(),
-            turns: self.rotates,
+            rotates: self.rotates,
             ..Job::rotated("the input", &self.src)
         };
-        cpu::backward::run(level, &self.turn, self.table(), job, gradient)
+        cpu::backward::run(level, &self.rotary, self.table(), job, gradient)
     }
 }
 

@@ -12,7 +12,7 @@ use candle_core::{
 };
 
 use super::Saved;
-use crate::ops::{Job, Table, Turn};
+use crate::ops::{Job, Rotary, Table};
 
 struct Node {
     result: Mutex<Option<(Storage, Shape)>>,
@@ -24,10 +24,10 @@ struct Node {
 pub(super) fn record(
     job: &Job,
     result: (Storage, Shape),
-    turn: &Turn,
+    rotary: &Rotary,
     table: Table,
 ) -> Result<Tensor> {
-    let saved = Saved::new(job, turn, table)?;
+    let saved = Saved::new(job, rotary, table)?;
     let tracked: Vec<Tensor> = saved.tracked().cloned().collect();
     let node = Node {
         result: Mutex::new(Some(result)),

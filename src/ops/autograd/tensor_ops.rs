@@ -7,7 +7,7 @@ use candle_core::{D, Result, Tensor};
 
 use super::{Gradients, Saved, gradient_dims};
 use crate::HeadLayout;
-use crate::ops::{self, Channels, Job, Turn, table_dtype};
+use crate::ops::{self, Channels, Job, Rotary, table_dtype};
 
 impl Saved {
     /// `gradient` is not empty.
@@ -20,12 +20,12 @@ impl Saved {
         };
         let mut back = g.clone();
         if self.rotates {
-            let turn = Turn {
+            let rotary = Rotary {
                 layout: HeadLayout::TokensFirst,
-                ..self.turn.transposed()
+                ..self.rotary.transposed()
             };
-            let table = self.table().joined(turn.window)?;
-            [back] = ops::rotate(&turn, &table, [Job::rotated("the gradient", &g)])?;
+            let table = self.table().joined(rotary.window)?;
+            [back] = ops::rotate(&rotary, &table, [Job::rotated("the gradient", &g)])?;
         }
 
         let learns_angles = self.table().is_learned();
@@ -50,7 +50,7 @@ impl Saved {
             }
         }
 
-        let of_src = || match (self.heads, self.turn.layout) {
+        let of_src = || match (self.heads, self.rotary.layout) {
             (None, HeadLayout::HeadsFirst) => of_x.transpose(1, 2)?.to_dtype(src.dtype()),
             _ => of_x.reshape(src.shape())?.to_dtype(src.dtype()),
         };
@@ -64,7 +64,7 @@ impl Saved {
 
     /// A view of `x`, which has the shape of the job's result.
     fn tokens_first(&self, x: &Tensor) -> Result<Tensor> {
-        match (self.turn.layout, x.rank()) {
+        match (self.rotary.layout, x.rank()) {
             (HeadLayout::HeadsFirst, _) => x.transpose(1, 2),
             (HeadLayout::TokensFirst, 3) => x.unsqueeze(0),
             (HeadLayout::TokensFirst, _) => Ok(x.clone()),
@@ -77,7 +77,7 @@ impl Saved {
             pairs,
             block_pairs,
             ..
-        } = self.turn.channels;
+        } = self.rotary.channels;
         let (batch, tokens, heads, _) = normed.dims4()?;
         let halves = |x: &Tensor| -> Result<_> {
             let shape = (batch, tokens, heads, pairs / block_pairs, 2, block_pairs);
@@ -85,13 +85,13 @@ impl Saved {
             Ok((blocks.narrow(4, 0, 1)?, blocks.narrow(4, 1, 1)?))
         };
         let ((a, b), (g_a, g_b)) = (halves(normed)?, halves(g)?);
-        let of_cos = (((&g_a * &a)? + (&g_b * &b)?)?.sum(2)? * self.turn.cos_scale)?;
-        let of_sin = (((&g_b * &a)? - (&g_a * &b)?)?.sum(2)? * self.turn.sin_scale)?;
+        let of_cos = (((&g_a * &a)? + (&g_b * &b)?)?.sum(2)? * self.rotary.cos_scale)?;
+        let of_sin = (((&g_b * &a)? - (&g_a * &b)?)?.sum(2)? * self.rotary.sin_scale)?;
         let mut of_rows =
             Tensor::stack(&[of_cos, of_sin], 0)?.reshape((2, batch, tokens, pairs))?;
 
         let [_, table_batch, table_rows, _] = gradient_dims(self.table());
-        let read = self.turn.window.rows();
+        let read = self.rotary.window.rows();
         // A row that several tokens read gets the sum of their gradients.
         for (dim, size) in [(1, table_batch), (2, read.len())] {
             if of_rows.dim(dim)? != size {

@@ -10,7 +10,7 @@
 //!     for each run of tokens whose slots follow each other             slots.rs
 //!       for each tile of a few heads                                   tile.rs
 //!         find the norm's factor of each head                          norm.rs
-//!         for each few vectors of pairs, and each token                turn.rs
+//!         for each few vectors of pairs, and each token                rotate_tile.rs
 //!           load cos and sin
 //!           for each head: (a, b) = (a cos - b sin, b cos + a sin)     step.rs
 //!         copy or norm the channels that are not rotated               rest.rs
@@ -38,6 +38,7 @@ mod neon;
 mod norm;
 mod rest;
 mod rotate;
+mod rotate_tile;
 mod rounding;
 mod scatter;
 mod slots;
@@ -46,7 +47,6 @@ mod threads;
 mod tile;
 mod token;
 mod trigonometry;
-mod turn;
 mod vector;
 #[cfg(target_feature = "simd128")]
 mod wasm;

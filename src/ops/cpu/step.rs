@@ -135,7 +135,7 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
             if Self::FORM == Form::PackedHalves {
                 let (mut a, mut b) = (V::load_packed(src), V::load_packed(src.add(partner)));
                 for i in 0..N {
-                    [a[i], b[i]] = turn(normed([a[i], b[i]], norm, i), cos[i][0], sin[i][0]);
+                    [a[i], b[i]] = rotate_pair(normed([a[i], b[i]], norm, i), cos[i][0], sin[i][0]);
                 }
                 V::store_packed(a, dst);
                 return V::store_packed(b, dst.add(partner));
@@ -146,7 +146,7 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
                 match Self::FORM {
                     Form::Halves | Form::PackedHalves => {
                         let x = normed([V::load(src), V::load(src.add(partner))], norm, i);
-                        let [a, b] = turn(x, cos[0], sin[0]);
+                        let [a, b] = rotate_pair(x, cos[0], sin[0]);
                         a.store(dst);
                         b.store(dst.add(partner));
                     }
@@ -154,13 +154,13 @@ impl<T: Element, V: Vector<Float = T::Float>, const N: usize, const INTERLEAVED:
                         let x = normed([V::load(src), V::load(src.add(V::LANES))], norm, i);
                         let partners = V::swap_neighbours(x);
                         for j in 0..2 {
-                            let turned = x[j].mul_add(cos[j], partners[j].mul(sin[j]));
-                            turned.store(dst.add(j * V::LANES));
+                            let rotated = x[j].mul_add(cos[j], partners[j].mul(sin[j]));
+                            rotated.store(dst.add(j * V::LANES));
                         }
                     }
                     Form::PackedNeighbours => {
                         let x = normed(V::load_packed(src), norm, i);
-                        V::store_packed(turn(x, cos[0], sin[0]), dst);
+                        V::store_packed(rotate_pair(x, cos[0], sin[0]), dst);
                     }
                 }
             }
@@ -195,7 +195,7 @@ unsafe fn normed<V: Vector, const N: usize>(
 ///
 /// The CPU must support `V`.
 #[inline(always)]
-unsafe fn turn<V: Vector>([a, b]: [V; 2], cos: V, sin: V) -> [V; 2] {
+unsafe fn rotate_pair<V: Vector>([a, b]: [V; 2], cos: V, sin: V) -> [V; 2] {
     // SAFETY: the CPU supports `V`, and no memory is touched.
     unsafe { [a.mul_sub(cos, b.mul(sin)), b.mul_add(cos, a.mul(sin))] }
 }

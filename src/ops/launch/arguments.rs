@@ -5,7 +5,7 @@
 
 use candle_core::DType;
 
-use super::packs::{has_narrow_table, turning};
+use super::packs::{has_narrow_table, rotating};
 use super::teams::{Partition, Teams};
 use super::{Grid, Kernel, Limits, Variant};
 use crate::ops::plan::{self, Format, NormPlan, OPERANDS, OperandPlan, Plan, Stored};
@@ -87,7 +87,7 @@ pub(super) struct Pages<I> {
 
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub(super) struct Operand<I> {
+pub(super) struct OperandArgs<I> {
     /// What a value is divided by before it is stored as fp8.
     pub dst_scale: u64,
     /// 1 if the source is the destination, and is found by its slots and read in its dtype.
@@ -101,9 +101,9 @@ pub(super) struct Operand<I> {
     /// If this is more than 1, a team takes that many heads, with `1 << lane_bits` threads for each.
     pub team_heads: I,
     pub lane_bits: I,
-    /// Each lane takes two packs of a head. The first lanes turn theirs, and the rest pass them on.
+    /// Each lane takes two packs of a head. The first lanes rotate theirs, and the rest pass them on.
     pub lanes: I,
-    pub turning_lanes: I,
+    pub rotating_lanes: I,
     pub passing_packs: I,
     pub src: Strides<I>,
     pub dst: Strides<I>,
@@ -127,9 +127,9 @@ pub(in crate::ops) struct Launch<I> {
     pub(super) batch: I,
     pub(super) teams: I,
     pub(super) tokens: I,
-    /// The first pack that turns.
+    /// The first pack that rotates.
     pub(super) start: I,
-    /// From the first pack of a lane that turns to its second.
+    /// From the first pack of a lane that rotates to its second.
     pub(super) span: I,
     /// 1 if the cosines and sines have the 16-bit dtype of the operands.
     pub(super) table_is_narrow: I,
@@ -138,7 +138,7 @@ pub(in crate::ops) struct Launch<I> {
     pub(super) sin_offset: I,
     pub(super) table_batch_stride: I,
     pub(super) table_token_stride: I,
-    pub(super) operands: [Operand<I>; OPERANDS],
+    pub(super) operands: [OperandArgs<I>; OPERANDS],
 }
 
 impl<I: Index> Launch<I> {
@@ -165,10 +165,10 @@ impl<I: Index> Launch<I> {
             let (mut partition, first_team) = (partitions[i], teams);
             partition.groups = partition.groups.div_ceil(visits);
             teams += partition.groups * partition.pieces;
-            Operand::new(&plan.operands[i], kernel, first_team, partition, threads)
+            OperandArgs::new(&plan.operands[i], kernel, first_team, partition, threads)
         });
 
-        let channels = turning(plan).map(|operand| operand.channels);
+        let channels = rotating(plan).map(|operand| operand.channels);
         let channels = channels.unwrap_or_default();
         let span = match kernel.interleaved {
             true => channels.pairs,
@@ -195,7 +195,7 @@ impl<I: Index> Launch<I> {
     }
 }
 
-impl<I: Index> Operand<I> {
+impl<I: Index> OperandArgs<I> {
     fn new(
         plan: &OperandPlan,
         kernel: Kernel,
@@ -233,7 +233,7 @@ impl<I: Index> Operand<I> {
             team_heads: I::of(partition.team_heads),
             lane_bits: I::of((threads / partition.team_heads).ilog2() as usize),
             lanes: I::of(plan.lanes(width)),
-            turning_lanes: I::of(plan.channels.pairs / width),
+            rotating_lanes: I::of(plan.channels.pairs / width),
             passing_packs: I::of(plan.passing_packs(width)),
             src: Strides::new(plan.src, width),
             dst,

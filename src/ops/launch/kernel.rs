@@ -1,7 +1,7 @@
 //! Chooses the quickest kernel that can run a plan.
 
 use super::Limits;
-use super::packs::{has_narrow_table, has_packs, pack_width, present, turning, whole};
+use super::packs::{has_narrow_table, has_packs, pack_width, present, rotating, whole};
 use super::teams::Teams;
 use crate::ops::Channels;
 use crate::ops::plan::{Format, OperandPlan, Plan, Stored, Strides};
@@ -52,7 +52,7 @@ impl Kernel {
             Variant::Wide
         };
         let interleaved = matches!(variant, Variant::Packed | Variant::Fused)
-            && turning(plan).is_some_and(|operand| operand.channels.block_pairs == 1);
+            && rotating(plan).is_some_and(|operand| operand.channels.block_pairs == 1);
         Self {
             variant,
             format: plan.format,

@@ -5,7 +5,7 @@ use crate::ops::plan::{Format, NormPlan, OperandPlan, Plan, Strides};
 
 /// How an operand falls into packs of `width` channels.
 impl OperandPlan {
-    /// The packs of a head that are written without turning.
+    /// The packs of a head that are written without rotating.
     pub(super) fn passing_packs(&self, width: usize) -> usize {
         let channels = self.channels.head_dim - 2 * self.channels.pairs;
         usize::from(self.writes_rest) * channels / width
@@ -45,8 +45,8 @@ pub(super) fn present(plan: &Plan) -> impl Iterator<Item = &OperandPlan> {
     plan.operands.iter().filter(|operand| operand.heads > 0)
 }
 
-/// One of the operands that turn, all of which have the same channels.
-pub(super) fn turning(plan: &Plan) -> Option<&OperandPlan> {
+/// One of the operands that rotate, all of which have the same channels.
+pub(super) fn rotating(plan: &Plan) -> Option<&OperandPlan> {
     present(plan).find(|operand| operand.channels.pairs > 0)
 }
 

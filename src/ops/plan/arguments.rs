@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 use super::shapes::{compare_positions, describe, describe_layout};
 use super::{Checked, Format, NormPlan, OPERANDS, Plan, Stored, in_cache};
 use crate::ops::error::refuse;
-use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
+use crate::ops::{Channels, Job, Norm, Rotary, Table, Window};
 
 /// The most channels in a head, and in a norm across heads. Scratch memory grows with them, and a
 /// broadcast view could claim any number.
@@ -13,12 +13,12 @@ const MAX_CHANNELS: usize = 1 << 20;
 
 impl Plan {
     #[inline(always)]
-    pub fn new<'a>(turn: &Turn, table: impl Into<Table<'a>>, jobs: &[Job]) -> Result<Self> {
+    pub fn new<'a>(rotary: &Rotary, table: impl Into<Table<'a>>, jobs: &[Job]) -> Result<Self> {
         let table = table.into();
         if !(1..=OPERANDS).contains(&jobs.len()) {
             refuse!("rope: `run` takes 1 to 3 operands, got {}", jobs.len())
         }
-        turn.channels.check()?;
+        rotary.channels.check()?;
         let first = &jobs[0];
         let dtype = first.src.dtype();
         // Any other dtype of a cache is checked with the destination.
@@ -39,7 +39,7 @@ impl Plan {
             sin_offset: 0,
             table_batch_stride: 0,
             table_token_stride: 0,
-            scales: [turn.cos_scale, turn.sin_scale],
+            scales: [rotary.cos_scale, rotary.sin_scale],
             is_training: table.is_learned(),
         });
         let plan = &mut whole.0;
@@ -57,13 +57,13 @@ impl Plan {
             }
             check_device("", name, src, table.tensors()[0])?;
             let (dims, strides) = match job.in_cache {
-                false => describe(name, src, job.heads, turn.layout)?,
+                false => describe(name, src, job.heads, rotary.layout)?,
                 true => {
-                    let dims = in_cache::sizes(job, turn.layout, turn.window, table.batch())?;
+                    let dims = in_cache::sizes(job, rotary.layout, rotary.window, table.batch())?;
                     (dims, Default::default())
                 }
             };
-            operand.channels = channels(job, dims[3], turn)?;
+            operand.channels = channels(job, dims[3], rotary)?;
             if std::ptr::eq(job, first) {
                 (plan.batch, plan.tokens) = (dims[0], dims[2]);
             } else if (plan.batch, plan.tokens) != (dims[0], dims[2]) {
@@ -71,12 +71,12 @@ impl Plan {
                     "rope: {} and {name} must have the same batch size and token count as {}, got \
                      {:?} and {:?}",
                     first.name,
-                    describe_layout(job.heads, turn.layout),
+                    describe_layout(job.heads, rotary.layout),
                     first.src.dims(),
                     src.dims()
                 )
             }
-            let is_idle = dims[3] == 0 || (job.in_cache && !job.turns);
+            let is_idle = dims[3] == 0 || (job.in_cache && !job.rotates);
             operand.heads = if is_idle { 0 } else { dims[1] };
             operand.writes_rest = job.norm.is_some() || !job.is_in_place();
             operand.src = strides;
@@ -84,7 +84,7 @@ impl Plan {
             if let Some(norm) = job.norm {
                 operand.norm = Some(check_norm(job, norm, dims[1], dims[3])?);
             }
-            operand.set_destination(job, dims, turn.layout)?;
+            operand.set_destination(job, dims, rotary.layout)?;
         }
         if table.is_learned()
             && let Some(job) = jobs.iter().find(|job| job.dst.is_some())
@@ -95,7 +95,7 @@ impl Plan {
                 job.name
             )
         }
-        plan.set_table(turn, table, first)?;
+        plan.set_table(rotary, table, first)?;
         Ok(whole)
     }
 }
@@ -103,7 +103,7 @@ impl Plan {
 impl Checked {
     /// Checks that the table has a row for each token of the `first` job.
     #[inline(always)]
-    fn set_table(&mut self, turn: &Turn, table: Table, first: &Job) -> Result<()> {
+    fn set_table(&mut self, rotary: &Rotary, table: Table, first: &Job) -> Result<()> {
         let [cos, sin] = table.tensors();
         let (is_joined, [table_batch, rows, pairs]) = match (table, cos.dims()) {
             (Table::Joined(_), &[2, batch, rows, pairs]) => (true, [batch, rows, pairs]),
@@ -117,21 +117,21 @@ impl Checked {
         } else if cos.dtype() != self.table_format.dtype() {
             refuse!("rope: {} cannot take a {:?} table", first.name, cos.dtype())
         }
-        let read = turn.window.rows();
-        if pairs != turn.channels.pairs
+        let read = rotary.window.rows();
+        if pairs != rotary.channels.pairs
             || read.len() > rows.saturating_sub(read.start)
             || !cos.is_contiguous()
             || !(is_joined || are_alike(cos, sin))
         {
-            refuse!("rope: {turn:?} cannot read the table {:?}", cos.layout())
+            refuse!("rope: {rotary:?} cannot read the table {:?}", cos.layout())
         }
-        let (positions, token_stride) = match turn.window {
+        let (positions, token_stride) = match rotary.window {
             Window::Tokens { count, .. } => (count, pairs),
             Window::Broadcast => (self.tokens, 0),
         };
         if positions != self.tokens || (table_batch != 1 && table_batch != self.batch) {
             let counts = [self.batch, self.tokens];
-            compare_positions(first, turn.layout, counts, [table_batch, positions])?;
+            compare_positions(first, rotary.layout, counts, [table_batch, positions])?;
         }
         let first_row = |x: &Tensor| x.layout().start_offset() + read.start * pairs;
         self.cos_offset = first_row(cos);
@@ -161,7 +161,7 @@ impl Channels {
         } = *self;
         if pairs == 0 || pairs > head_dim.saturating_sub(start) / 2 {
             refuse!(
-                "rope: between 1 and head_dim / 2 pairs must turn, got {pairs} pairs from channel \
+                "rope: between 1 and head_dim / 2 pairs must rotary, got {pairs} pairs from channel \
                  {start} of head_dim {head_dim}"
             )
         }
@@ -175,33 +175,33 @@ impl Channels {
 }
 
 #[inline(always)]
-fn channels(job: &Job, head_dim: usize, turn: &Turn) -> Result<Channels> {
+fn channels(job: &Job, head_dim: usize, rotary: &Rotary) -> Result<Channels> {
     if head_dim > MAX_CHANNELS {
         refuse!(
             "rope: a head of {} may have at most {MAX_CHANNELS} channels, got {head_dim}",
             job.name
         )
     }
-    if !job.turns {
+    if !job.rotates {
         return Ok(Channels::copied(head_dim));
     }
-    if head_dim != turn.channels.head_dim {
+    if head_dim != rotary.channels.head_dim {
         if let Some(heads) = job.heads {
             refuse!(
                 "rope: the last dimension of {} must be {heads} heads of head_dim = {}, got {:?}",
                 job.name,
-                turn.channels.head_dim,
+                rotary.channels.head_dim,
                 job.src.dims()
             )
         }
         refuse!(
             "rope: the last dimension of {} must be head_dim = {}, got {:?}",
             job.name,
-            turn.channels.head_dim,
+            rotary.channels.head_dim,
             job.src.dims()
         )
     }
-    Ok(turn.channels)
+    Ok(rotary.channels)
 }
 
 #[inline(never)]

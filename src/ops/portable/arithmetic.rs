@@ -8,7 +8,7 @@ use candle_core::{D, Result, Tensor};
 use crate::ops::Channels;
 
 /// Rotates the pairs of each head. `cos` and `sin` are `[batch or 1, tokens or 1, pairs]`.
-pub(super) fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, channels: Channels) -> Result<Tensor> {
+pub(super) fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor, channels: Channels) -> Result<Tensor> {
     let (batch, heads, tokens, head_dim) = x.dims4()?;
     let Channels {
         start,
@@ -23,12 +23,12 @@ pub(super) fn turn(x: &Tensor, cos: &Tensor, sin: &Tensor, channels: Channels) -
     };
     let (cos, sin) = (in_blocks(cos)?, in_blocks(sin)?);
 
-    let turning = x.narrow(3, start, 2 * pairs)?;
-    let halves = turning.reshape((batch, heads, tokens, blocks, 2, block_pairs))?;
+    let rotating = x.narrow(3, start, 2 * pairs)?;
+    let halves = rotating.reshape((batch, heads, tokens, blocks, 2, block_pairs))?;
     let (a, b) = (halves.narrow(4, 0, 1)?, halves.narrow(4, 1, 1)?);
     let new_a = (a.broadcast_mul(&cos)? - b.broadcast_mul(&sin)?)?;
     let new_b = (b.broadcast_mul(&cos)? + a.broadcast_mul(&sin)?)?;
-    let mut parts = vec![Tensor::cat(&[new_a, new_b], 4)?.reshape(turning.shape())?];
+    let mut parts = vec![Tensor::cat(&[new_a, new_b], 4)?.reshape(rotating.shape())?];
     if start > 0 {
         parts.insert(0, x.narrow(3, 0, start)?.contiguous()?);
     }

@@ -117,7 +117,7 @@ fn result(plan: &Plan, buffers: &Buffers, i: usize, slots: Option<&[Vec<i64>]>) 
         let rows = |buffer, offset| gather(buffers.get(buffer)?, offset, &dims)?.to_dtype(wide);
         let cos = (rows(buffer::TABLE, plan.cos_offset)? * plan.scales[0])?;
         let sin = (rows(buffer::SIN, plan.sin_offset)? * plan.scales[1])?;
-        x = arithmetic::turn(&x, &cos, &sin, channels)?;
+        x = arithmetic::rotate(&x, &cos, &sin, channels)?;
     }
     let x = x.to_dtype(dtype)?;
     let (start, end) = (channels.start, channels.start + 2 * channels.pairs);

@@ -11,7 +11,7 @@ use crate::ops::cuda;
 use crate::ops::launch::Limits;
 #[cfg(feature = "metal")]
 use crate::ops::metal;
-use crate::ops::{self, Angles, Ids, Job, Table, Turn, portable};
+use crate::ops::{self, Angles, Job, PositionIds, Rotary, Table, portable};
 
 #[derive(Debug)]
 pub enum BackEnd {
@@ -88,11 +88,11 @@ impl BackEnd {
 
     pub fn rotate<'a, const N: usize>(
         &self,
-        turn: &Turn,
+        rotary: &Rotary,
         table: impl Into<Table<'a>>,
         jobs: [Job; N],
     ) -> Result<[Tensor; N]> {
-        ops::rotate_with(turn, table, jobs, |plan, buffers| match self {
+        ops::rotate_with(rotary, table, jobs, |plan, buffers| match self {
             Self::Cpu(level) => cpu::rotate(*level, plan, buffers),
             Self::Portable => portable::rotate(plan, buffers),
             #[cfg(feature = "cuda")]
@@ -106,7 +106,7 @@ impl BackEnd {
         })
     }
 
-    pub fn table(&self, angles: &Angles, ids: &Ids, dtype: DType) -> Result<Tensor> {
+    pub fn table(&self, angles: &Angles, ids: &PositionIds, dtype: DType) -> Result<Tensor> {
         ops::table_with(
             angles,
             ids,

@@ -11,7 +11,7 @@ use super::samples::{DTYPES, Memory, bits, channels, memory, noise, values};
 use crate::HeadLayout;
 use crate::ops::autograd::{Gradients, Saved};
 use crate::ops::cpu::Level;
-use crate::ops::{self, Channels, Job, Norm, Table, Turn, Window, reference, table_dtype};
+use crate::ops::{self, Channels, Job, Norm, Rotary, Table, Window, reference, table_dtype};
 
 const CPU: &Device = &Device::Cpu;
 const EPS: f64 = 1e-3;
@@ -83,9 +83,9 @@ struct Tensors {
 }
 
 impl Case {
-    fn turn(&self) -> Turn {
+    fn rotary(&self) -> Rotary {
         let count = self.sizes[2];
-        Turn {
+        Rotary {
             channels: self.channels,
             layout: self.layout,
             window: (self.angles.first)
@@ -249,7 +249,7 @@ impl Case {
         let job = Job {
             heads: self.is_flat.then_some(self.sizes[1]),
             norm: tensors.norm.as_ref(),
-            turns: self.rotates,
+            rotates: self.rotates,
             ..Job::rotated("x", &tensors.src)
         };
         let (cos, sin) = (&tensors.table.get(0)?, &tensors.table.get(1)?);
@@ -260,7 +260,9 @@ impl Case {
     }
 
     fn saved(&self, tensors: &Tensors) -> Result<Saved> {
-        self.with_job(tensors, |job, table| Saved::new(&job, &self.turn(), table))
+        self.with_job(tensors, |job, table| {
+            Saved::new(&job, &self.rotary(), table)
+        })
     }
 
     /// Checks that just the tracked tensors have gradients, and that each is rounded once.
@@ -332,7 +334,7 @@ impl Case {
         );
         let dot = |a: &[f64], b: &[f64]| std::iter::zip(a, b).map(|(a, b)| a * b).sum::<f64>();
         let [y] = self.with_job(&tensors, |job, table| {
-            ops::rotate(&self.turn(), table, [job])
+            ops::rotate(&self.rotary(), table, [job])
         })?;
         for (got, wanted) in std::iter::zip(self.tokens_first(&y)?, self.forward(&inputs)) {
             assert!(

@@ -8,12 +8,12 @@ use super::back_ends::{ALL, BackEnd};
 use super::cases;
 use super::samples::{DTYPES, Memory, Placed, bits, channels, memory, noise, values};
 use crate::HeadLayout;
-use crate::ops::{Channels, Job, Turn, Window, reference, table_dtype};
+use crate::ops::{Channels, Job, Rotary, Window, reference, table_dtype};
 
 #[derive(Clone, Debug)]
 struct Case {
     dtype: DType,
-    turn: Turn,
+    rotary: Rotary,
     batch: usize,
     heads: [usize; 2],
     tokens: usize,
@@ -36,9 +36,9 @@ prop_compose! {
         memory in [memory(), memory(), memory()],
     ) -> Case {
         let window = first.map_or(Window::Broadcast, |first| Window::Tokens { first, count: tokens });
-        let turn = Turn { channels, layout, window, cos_scale, sin_scale };
+        let rotary = Rotary { channels, layout, window, cos_scale, sin_scale };
         let table_batch = if shares_rows { 1 } else { batch };
-        Case { dtype, turn, batch, heads, tokens, table_batch, memory }
+        Case { dtype, rotary, batch, heads, tokens, table_batch, memory }
     }
 }
 
@@ -48,7 +48,7 @@ impl Case {
             self.batch,
             self.heads[index.min(1)],
             self.tokens,
-            self.turn.channels.head_dim,
+            self.rotary.channels.head_dim,
         ];
         let Placed { buffer, view } =
             self.memory[index].place(&dims, self.dtype, index as u64, device)?;
@@ -58,28 +58,28 @@ impl Case {
 
     /// Between the case's layout and heads first, in either direction.
     fn swap_layout(&self, tensor: &Tensor) -> Result<Tensor> {
-        match self.turn.layout {
+        match self.rotary.layout {
             HeadLayout::HeadsFirst => Ok(tensor.clone()),
             HeadLayout::TokensFirst => tensor.transpose(1, 2),
         }
     }
 
     fn table(&self) -> Result<Tensor> {
-        let rows = match self.turn.window {
+        let rows = match self.rotary.window {
             Window::Tokens { first, count } => first + count,
             Window::Broadcast => 1,
         };
         noise(
-            &[2, self.table_batch, rows, self.turn.channels.pairs],
+            &[2, self.table_batch, rows, self.rotary.channels.pairs],
             table_dtype(self.dtype),
             9,
         )
     }
 
-    /// Checks one result: rounded once from the reference, and exact where nothing turns.
+    /// Checks one result: rounded once from the reference, and exact where nothing rotates.
     fn check_against_reference(&self, back_end: &BackEnd, x: &Tensor, got: &Tensor) -> Result<()> {
         let x = self.swap_layout(&x.to_device(&Device::Cpu)?)?;
-        let wanted = values(&reference::rotate(&self.turn, &self.table()?, &x)?)?;
+        let wanted = values(&reference::rotate(&self.rotary, &self.table()?, &x)?)?;
         let got = values(&self.swap_layout(got)?)?;
         let (rounding, arithmetic) = match self.dtype {
             DType::BF16 => (2f64.powi(-8), 4e-7),
@@ -92,11 +92,11 @@ impl Case {
             start,
             pairs,
             ..
-        } = self.turn.channels;
+        } = self.rotary.channels;
         assert_eq!(got.len(), wanted.len());
         for (i, (got, wanted)) in got.into_iter().zip(wanted).enumerate() {
-            let turns = (start..start + 2 * pairs).contains(&(i % head_dim));
-            let allowed = if turns {
+            let rotates = (start..start + 2 * pairs).contains(&(i % head_dim));
+            let allowed = if rotates {
                 rounding * wanted.abs() + arithmetic
             } else {
                 0.0
@@ -126,7 +126,7 @@ impl Case {
         let mut first_on_cpu = None;
         for back_end in ALL.iter().filter(|back_end| back_end.supports(self.dtype)) {
             let device = back_end.device();
-            let (turn, table) = (&self.turn, self.table()?.to_device(device)?);
+            let (rotary, table) = (&self.rotary, self.table()?.to_device(device)?);
             let [q, k, slot] = [0, 1, 2].map(|index| self.operand(index, device).unwrap());
             let job = |src, dst| Job {
                 dst,
@@ -134,7 +134,7 @@ impl Case {
             };
 
             let [new_q, new_k] =
-                back_end.rotate(turn, &table, [job(&q.view, None), job(&k.view, None)])?;
+                back_end.rotate(rotary, &table, [job(&q.view, None), job(&k.view, None)])?;
             assert!(new_q.is_contiguous() && new_k.is_contiguous());
             let results = (bits(&new_q)?, bits(&new_k)?);
             match &first_on_cpu {
@@ -151,15 +151,15 @@ impl Case {
             }
 
             let jobs = [job(&q.view, None), job(&k.view, Some(&slot.view))];
-            let [q_again, _] = back_end.rotate(turn, &table, jobs)?;
+            let [q_again, _] = back_end.rotate(rotary, &table, jobs)?;
             assert!(bits(&q_again)? == results.0);
             self.check_written(2, &slot, &new_k)?;
-            let [k_alone] = back_end.rotate(turn, &table, [job(&k.view, None)])?;
+            let [k_alone] = back_end.rotate(rotary, &table, [job(&k.view, None)])?;
             assert!(bits(&k_alone)? == results.1);
 
             // This also shows that the calls above left q and k as they were.
             back_end.rotate(
-                turn,
+                rotary,
                 &table,
                 [job(&q.view, Some(&q.view)), job(&k.view, Some(&k.view))],
             )?;
@@ -195,7 +195,7 @@ fn model_case(
     let projected = memory([0, 2, 1, 3], [0; 4]);
     Case {
         dtype,
-        turn: Turn {
+        rotary: Rotary {
             channels: Channels {
                 head_dim,
                 start: 0,
@@ -252,7 +252,7 @@ fn more_heads_and_tokens_than_one_tile_holds() -> Result<()> {
         ..model_case(DType::BF16, 8, 3, 3, 11)
     };
     case.run()?;
-    case.turn.layout = HeadLayout::TokensFirst;
+    case.rotary.layout = HeadLayout::TokensFirst;
     case.run()
 }
 
@@ -275,10 +275,10 @@ fn sixteen_bit_results_round_to_nearest_even() -> Result<()> {
         (&every_f16, 32),
     ] {
         let x = x.reshape(shape)?;
-        let mut turn = model_case(x.dtype(), 64, 32, block_pairs, 1).turn;
-        turn.window = Window::Broadcast;
+        let mut rotary = model_case(x.dtype(), 64, 32, block_pairs, 1).rotary;
+        rotary.window = Window::Broadcast;
         let table = Tensor::new(&[[[[1.5f32; 32]]], [[[0.0; 32]]]], &Device::Cpu)?;
-        let exact = reference::rotate(&turn, &table, &x)?;
+        let exact = reference::rotate(&rotary, &table, &x)?;
         let wanted = values(&exact.to_dtype(DType::F32)?.to_dtype(x.dtype())?)?;
         // Apple's GPUs may flush subnormal f32.
         for back_end in ALL.iter().filter(|back_end| !back_end.device().is_metal()) {
@@ -286,7 +286,7 @@ fn sixteen_bit_results_round_to_nearest_even() -> Result<()> {
                 x.to_device(back_end.device())?,
                 table.to_device(back_end.device())?,
             );
-            let [got] = back_end.rotate(&turn, &table, [Job::rotated("x", &x)])?;
+            let [got] = back_end.rotate(&rotary, &table, [Job::rotated("x", &x)])?;
             for (got, wanted) in values(&got)?.into_iter().zip(&wanted) {
                 let same = got == *wanted || (got.is_nan() && wanted.is_nan());
                 assert!(

@@ -6,13 +6,13 @@ use half::{bf16, f16};
 use super::back_ends::{ALL, BackEnd};
 use super::samples::{DTYPES, values};
 use crate::HeadLayout;
-use crate::ops::{Channels, Job, Turn, Window, reference, table_dtype};
+use crate::ops::{Channels, Job, Rotary, Window, reference, table_dtype};
 
 const CPU: &Device = &Device::Cpu;
 const FP8: DType = DType::F8E4M3;
 
-/// Its heads are whole vectors and a remainder, and some of their channels do not turn.
-const TURN: Turn = Turn {
+/// Its heads are whole vectors and a remainder, and some of their channels do not rotate.
+const TURN: Rotary = Rotary {
     channels: Channels {
         head_dim: 70,
         start: 0,
@@ -72,8 +72,8 @@ fn every_value(dtype: DType) -> Result<Tensor> {
     }
 }
 
-/// Stores `x` in a tensor of `dtype`, and checks the bits. With `turns`, it turns by no angle.
-fn check(x: &Tensor, turns: bool, dtype: DType, scale: Option<f32>) -> Result<()> {
+/// Stores `x` in a tensor of `dtype`, and checks the bits. With `rotates`, it rotates by no angle.
+fn check(x: &Tensor, rotates: bool, dtype: DType, scale: Option<f32>) -> Result<()> {
     let Channels {
         head_dim, pairs, ..
     } = TURN.channels;
@@ -83,7 +83,7 @@ fn check(x: &Tensor, turns: bool, dtype: DType, scale: Option<f32>) -> Result<()
         .reshape((1, 1, (), head_dim))?;
     let table = Tensor::new(&[[[[1f32]]], [[[0.0]]]], CPU)?.repeat((1, 1, 1, pairs))?;
     let table = table.to_dtype(table_dtype(x.dtype()))?;
-    let exact = match turns {
+    let exact = match rotates {
         true => values(&reference::rotate(&TURN, &table, &x)?)?,
         false => values(&x)?,
     };
@@ -96,7 +96,7 @@ fn check(x: &Tensor, turns: bool, dtype: DType, scale: Option<f32>) -> Result<()
         let dst = Tensor::ones(x.shape(), dtype, CPU)?.to_device(device)?;
         let x = x.to_device(device)?;
         let job = Job {
-            turns,
+            rotates,
             scale,
             ..Job::rotated("x", &x).to(&dst)
         };
@@ -138,11 +138,11 @@ fn the_reference_takes_the_nearest_value_and_at_a_tie_the_even_one() {
 fn every_fp8_value_and_tie_is_rounded_once() -> Result<()> {
     // Multiplying by the reciprocal of any but the first two would miss some ties.
     for scale in [1.0, 0.125, 0.3, 7.0, 1e-20] {
-        for (wide, turns) in [DType::F32, DType::F64]
+        for (wide, rotates) in [DType::F32, DType::F64]
             .into_iter()
             .flat_map(|d| [(d, false), (d, true)])
         {
-            check(&around_ties(FP8, wide, scale)?, turns, FP8, Some(scale))?;
+            check(&around_ties(FP8, wide, scale)?, rotates, FP8, Some(scale))?;
         }
     }
     Ok(())

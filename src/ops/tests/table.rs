@@ -5,13 +5,13 @@ use proptest::prelude::*;
 
 use super::back_ends::ALL;
 use super::cases;
-use crate::ops::{Angles, Ids};
+use crate::ops::{Angles, PositionIds};
 
 /// Checks a table whose token at `(axis, row)` is at `position(axis, row)`.
 fn check(
     radians: &[f64],
     axes: &[usize],
-    ids: impl Fn(&Device) -> Result<Ids>,
+    ids: impl Fn(&Device) -> Result<PositionIds>,
     position: impl Fn(usize, usize) -> f64,
 ) -> Result<()> {
     let angles = Angles::new(radians, axes);
@@ -47,13 +47,13 @@ proptest! {
 
     #[test]
     fn ranges_are_exact(start in -(1i64 << 24)..1 << 24, tokens in 1..20usize, pairs in 1..300usize) {
-        let ids = |_: &Device| Ok(Ids::Range { start, tokens });
+        let ids = |_: &Device| Ok(PositionIds::Range { start, tokens });
         check(&geometric(pairs), &vec![0; pairs], ids, |_, row| start as f64 + row as f64).unwrap();
     }
 
     #[test]
     fn offsets_count_up_in_each_row(offsets in prop::collection::vec(0i64..1 << 24, 1..4), tokens in 1..5usize) {
-        let ids = |device: &Device| Ok(Ids::Offsets { offsets: Tensor::new(&offsets[..], device)?, tokens });
+        let ids = |device: &Device| Ok(PositionIds::Offsets { offsets: Tensor::new(&offsets[..], device)?, tokens });
         let position = |_, row: usize| (offsets[row / tokens] as usize + row % tokens) as f64;
         check(&geometric(8), &[0; 8], ids, position).unwrap();
     }
@@ -70,7 +70,7 @@ proptest! {
         let ids = |device: &Device| {
             let stored = Tensor::from_slice(&values, (6, 2, 3), &Device::Cpu)?;
             let stored = stored.to_dtype(dtype)?;
-            Ok(Ids::Tensor(stored.to_device(device)?.narrow(0, 1, 5)?.permute((2, 1, 0))?))
+            Ok(PositionIds::Tensor(stored.to_device(device)?.narrow(0, 1, 5)?.permute((2, 1, 0))?))
         };
         let position = |axis, row: usize| values[(row % 5 + 1) * 6 + row / 5 * 3 + axis] as f64;
         check(&geometric(axes.len()), &axes, ids, position).unwrap();
@@ -81,7 +81,7 @@ proptest! {
         values in prop::collection::vec(prop_oneof![-1f32..1.0, -1e-3f32..1e-3, -1e5f32..1e5], 1..30),
     ) {
         let radians = [std::f64::consts::TAU, 20.0, 1.0, -0.3, 1e-4, 0.0];
-        let ids = |device: &Device| Ok(Ids::Tensor(Tensor::new(&values[..], device)?));
+        let ids = |device: &Device| Ok(PositionIds::Tensor(Tensor::new(&values[..], device)?));
         check(&radians, &[0; 6], ids, |_, row| values[row].into()).unwrap();
     }
 }
@@ -90,7 +90,7 @@ proptest! {
 fn tables_large_enough_for_threads() -> Result<()> {
     let tokens = crate::ops::cpu::PARALLEL_BYTES / (2 * 64 * 4) + 3;
     let start = (1 << 24) - tokens as i64;
-    let ids = |_: &Device| Ok(Ids::Range { start, tokens });
+    let ids = |_: &Device| Ok(PositionIds::Range { start, tokens });
     check(&geometric(64), &[0; 64], ids, |_, row| {
         start as f64 + row as f64
     })
@@ -119,7 +119,8 @@ fn each_segment_has_its_own_frequencies_and_scale() -> Result<()> {
     for (dtype, allowed) in [(DType::F32, 3e-7), (DType::F64, 1e-15)] {
         for back_end in ALL.iter().filter(|back_end| back_end.supports(dtype)) {
             let offsets = Tensor::new(&[0i64, 100, 200, 300, 400], back_end.device())?;
-            let table = back_end.table(&angles, &Ids::Offsets { offsets, tokens }, dtype)?;
+            let table =
+                back_end.table(&angles, &PositionIds::Offsets { offsets, tokens }, dtype)?;
             let table = table.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
             let table = table.flatten_from(1)?.to_vec2::<f64>()?;
             for (index, (scale, (sin, cos))) in wanted.iter().enumerate() {

@@ -8,7 +8,7 @@ use proptest::test_runner::TestRunner;
 
 use crate::HeadLayout;
 use crate::ops::cpu::{self, Level};
-use crate::ops::{self, Channels, Job, Norm, Table, Turn, Window};
+use crate::ops::{self, Channels, Job, Norm, Rotary, Table, Window};
 
 const CASES: u32 = 1500;
 const ROWS: usize = 4;
@@ -59,14 +59,14 @@ impl Choices<'_> {
 struct OwnedJob {
     src: Tensor,
     heads: Option<usize>,
-    turns: bool,
+    rotates: bool,
     norm: Option<Norm>,
     dst: Option<Tensor>,
     offset: Option<usize>,
 }
 
 struct Call {
-    turn: Turn,
+    rotary: Rotary,
     /// One joined table, or cos and sin.
     angles: Vec<Tensor>,
     operands: Vec<OwnedJob>,
@@ -84,7 +84,7 @@ impl Call {
             pairs,
             block_pairs: [1, pairs, pairs.div_ceil(2)][c.below(3)],
         };
-        let turn = Turn {
+        let rotary = Rotary {
             channels,
             layout: [HeadLayout::HeadsFirst, HeadLayout::TokensFirst][c.below(2)],
             window: Window::Tokens {
@@ -104,7 +104,7 @@ impl Call {
         }
         let mut operands: Vec<OwnedJob> = Vec::new();
         for _ in 0..3 {
-            let mut operand = Self::operand(c, &turn, dtype, &mut storages)?;
+            let mut operand = Self::operand(c, &rotary, dtype, &mut storages)?;
             if let Some(earlier) = operands.last() {
                 if c.rarely() {
                     operand.dst = Some(earlier.dst.as_ref().unwrap_or(&earlier.src).clone());
@@ -115,7 +115,7 @@ impl Call {
             operands.push(operand);
         }
         Ok(Self {
-            turn,
+            rotary,
             angles,
             operands,
             storages,
@@ -124,14 +124,14 @@ impl Call {
 
     fn operand(
         c: &mut Choices,
-        turn: &Turn,
+        rotary: &Rotary,
         dtype: DType,
         storages: &mut Vec<Tensor>,
     ) -> Result<OwnedJob> {
-        let (heads, turns) = ([2, 3, 2, 3, 11][c.below(5)], c.below(3) > 0);
-        let dim = if turns { turn.channels.head_dim } else { 7 };
+        let (heads, rotates) = ([2, 3, 2, 3, 11][c.below(5)], c.below(3) > 0);
+        let dim = if rotates { rotary.channels.head_dim } else { 7 };
         let skip_batch = c.below(2);
-        let split = |tokens, skip_batch| match turn.layout {
+        let split = |tokens, skip_batch| match rotary.layout {
             HeadLayout::HeadsFirst => vec![1, heads, tokens, dim],
             HeadLayout::TokensFirst => [1, tokens, heads, dim][skip_batch..].to_vec(),
         };
@@ -166,7 +166,7 @@ impl Call {
         Ok(OwnedJob {
             src,
             heads: is_flat.then_some(heads),
-            turns,
+            rotates,
             norm: (c.below(2) == 0).then_some(norm),
             dst,
             offset,
@@ -184,7 +184,7 @@ impl Call {
         [0, 1, 2].map(|i| &self.operands[i]).map(|x| Job {
             heads: x.heads,
             norm: x.norm.as_ref(),
-            turns: x.turns,
+            rotates: x.rotates,
             dst: x.dst.as_ref(),
             offset: x.offset,
             ..Job::rotated("x", &x.src)
@@ -209,10 +209,10 @@ fn compare(level: Level, choices: &[u8]) -> Result<bool> {
     let (short, general) = (Call::new(choices)?, Call::new(choices)?);
     let mut new = [const { None }; 3];
     let is_taken =
-        cpu::rotate_token(level, &short.turn, short.table(), &short.jobs(), &mut new).is_some();
+        cpu::rotate_token(level, &short.rotary, short.table(), &short.jobs(), &mut new).is_some();
     if is_taken {
         let back_end = |plan: &_, buffers: &mut ops::Buffers| cpu::rotate(level, plan, buffers);
-        let wanted = ops::rotate_with(&general.turn, general.table(), general.jobs(), back_end)?;
+        let wanted = ops::rotate_with(&general.rotary, general.table(), general.jobs(), back_end)?;
         assert_eq!(
             contents(&ops::results(&short.jobs(), new))?,
             contents(&wanted)?

@@ -36,22 +36,22 @@ use crate::ops::autograd::{Gradients, gradient_dims};
 use crate::ops::output::{Output, into_tensor, reserve};
 use crate::ops::plan::{Format, Plan, Strides, buffer};
 use crate::ops::requests::Requests;
-use crate::ops::{Channels, Job, Norm, Table, Turn};
+use crate::ops::{Channels, Job, Norm, Rotary, Table};
 use piece::{NormWork, Pieces, Work};
 
 /// The gradients of `job`, which is not empty, from the `gradient` of its result.
 pub(in crate::ops) fn run(
     level: Level,
-    turn: &Turn,
+    rotary: &Rotary,
     table: Table,
     job: Job,
     gradient: &Tensor,
 ) -> Result<Gradients> {
     let of_result = Job {
-        turns: job.turns,
+        rotates: job.rotates,
         ..Job::rotated("the gradient", gradient)
     };
-    let plan = Plan::new(turn, table, &[job, of_result])?;
+    let plan = Plan::new(rotary, table, &[job, of_result])?;
     let [x, g] = [0, 1].map(|i| (plan.operands[i].heads, plan.operands[i].channels.head_dim));
     if x != g || plan.is_empty() {
         bail!(
@@ -63,7 +63,7 @@ pub(in crate::ops) fn run(
     let call = Call {
         level,
         plan: &plan,
-        turn,
+        rotary,
         job,
         table,
         gradient,
@@ -80,7 +80,7 @@ pub(in crate::ops) fn run(
 struct Call<'a> {
     level: Level,
     plan: &'a Plan,
-    turn: &'a Turn,
+    rotary: &'a Rotary,
     job: Job<'a>,
     table: Table<'a>,
     gradient: &'a Tensor,
@@ -98,7 +98,7 @@ impl Call<'_> {
         let mut partial_sums = zeros::<T::Float>(pieces.count * weights.len())?;
         let table_dims @ [_, table_batch, rows, pairs] = gradient_dims(table);
         let plane = table_batch * rows * pairs;
-        let first_row = self.turn.window.rows().start * pairs;
+        let first_row = self.rotary.window.rows().start * pairs;
         let of_table = table.is_learned().then(|| zeros::<T::Float>(2 * plane));
         let new_src = || Output::new(job.src.shape().clone(), plan.format, &Device::Cpu);
         let of_src = job.src.track_op().then(new_src);
@@ -166,7 +166,7 @@ impl Call<'_> {
     fn new_strides(&self) -> Strides {
         let (operand, tokens) = (&self.plan.operands[0], self.plan.tokens);
         let (heads, dim) = (operand.heads, operand.channels.head_dim);
-        let (head, token) = match (self.job.heads, self.turn.layout) {
+        let (head, token) = match (self.job.heads, self.rotary.layout) {
             (None, HeadLayout::HeadsFirst) => (tokens * dim, dim),
             _ => (dim, heads * dim),
         };

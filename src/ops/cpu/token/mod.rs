@@ -28,7 +28,7 @@ use super::vector::{Element, Float};
 use crate::ops::lock::{borrow, lock_of};
 use crate::ops::output::into_tensor;
 use crate::ops::plan::{Format, NormPlan, OPERANDS};
-use crate::ops::{Channels, Job, Norm, Table, Turn, Window};
+use crate::ops::{Channels, Job, Norm, Rotary, Table, Window};
 use slices::{Slices, Value};
 
 /// How much of each head of a destination is asked for ahead: all of a small one.
@@ -48,12 +48,12 @@ const READS: usize = WEIGHTS + OPERANDS;
 #[inline(always)]
 pub(in crate::ops) fn rotate_token(
     level: Level,
-    turn: &Turn,
+    rotary: &Rotary,
     table: Table,
     jobs: &[Job],
     new: &mut [Option<Tensor>],
 ) -> Option<()> {
-    let Window::Tokens { first, count: 1 } = turn.window else {
+    let Window::Tokens { first, count: 1 } = rotary.window else {
         return None;
     };
     let converts = |job: &Job| job.dst.is_some_and(|dst| dst.dtype() != job.src.dtype());
@@ -68,22 +68,22 @@ pub(in crate::ops) fn rotate_token(
         .filter(|src| src.device().is_cpu())?;
     let row = (table, first);
     match Format::of(src.dtype())? {
-        Format::F32 => run::<f32>(level, turn, row, jobs, new),
-        Format::BF16 => run::<bf16>(level, turn, row, jobs, new),
-        Format::F16 => run::<f16>(level, turn, row, jobs, new),
-        Format::F64 => run::<f64>(level, turn, row, jobs, new),
+        Format::F32 => run::<f32>(level, rotary, row, jobs, new),
+        Format::BF16 => run::<bf16>(level, rotary, row, jobs, new),
+        Format::F16 => run::<f16>(level, rotary, row, jobs, new),
+        Format::F64 => run::<f64>(level, rotary, row, jobs, new),
     }
 }
 
 #[inline(never)]
 fn run<T: Value<Float: Value>>(
     level: Level,
-    turn: &Turn,
+    rotary: &Rotary,
     (table, row): (Table, usize),
     jobs: &[Job],
     new: &mut [Option<Tensor>],
 ) -> Option<()> {
-    if jobs.len() > OPERANDS || turn.channels.check().is_err() {
+    if jobs.len() > OPERANDS || rotary.channels.check().is_err() {
         return None;
     }
     // No layer has touched these since the last token. Asked for together, they arrive together.
@@ -92,13 +92,13 @@ fn run<T: Value<Float: Value>>(
         job.dst.inspect(|dst| prefetch_layout(dst));
         job.norm.inspect(|norm| prefetch_layout(&norm.weight));
     }
-    let (cos, sin) = Slices::of_angles(table, row, turn.channels.pairs)?;
+    let (cos, sin) = Slices::of_angles(table, row, rotary.channels.pairs)?;
     if cos.tensor.dtype() != T::Float::DTYPE {
         return None;
     }
     let mut call = Call::<T> {
         level,
-        turn,
+        rotary,
         jobs,
         new,
         reads: [None; READS],
@@ -128,7 +128,7 @@ fn prefetch_heads<T>(first: *const T, heads: &Slices) {
 
 struct Call<'a, T> {
     level: Level,
-    turn: &'a Turn,
+    rotary: &'a Rotary,
     jobs: &'a [Job<'a>],
     new: &'a mut [Option<Tensor>],
     /// A job that is done in place has no source here, and a joined table has no sines.
@@ -144,9 +144,9 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
     /// Notes the slices of a job whose tensors fit each other. Nothing is locked yet, as `lock_of` asks.
     #[inline(always)]
     fn describe(&mut self, index: usize, job: &Job<'a>) -> Option<()> {
-        let turn = self.turn;
-        let src = Slices::of_heads(job.src, job.heads, turn.layout, None)?;
-        if job.src.dtype() != T::DTYPE || (job.turns && src.len != turn.channels.head_dim) {
+        let rotary = self.rotary;
+        let src = Slices::of_heads(job.src, job.heads, rotary.layout, None)?;
+        if job.src.dtype() != T::DTYPE || (job.rotates && src.len != rotary.channels.head_dim) {
             return None;
         }
         if let Some(Norm {
@@ -172,7 +172,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
                     (None, false) if job.heads.is_none() => return None,
                     _ => None,
                 };
-                Slices::of_heads(dst, flat_heads, turn.layout, job.offset)?
+                Slices::of_heads(dst, flat_heads, rotary.layout, job.offset)?
             }
         };
         if (dst.count, dst.len, dst.tensor.dtype()) != (src.count, src.len, T::DTYPE) {
@@ -223,7 +223,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
     fn prefetch_destinations(&self) {
         // The first line of every head comes first, so that all pages are looked up at once.
         let bytes =
-            PREFETCHED_BYTES.min(self.turn.channels.head_dim.saturating_mul(size_of::<T>()));
+            PREFETCHED_BYTES.min(self.rotary.channels.head_dim.saturating_mul(size_of::<T>()));
         for line in (0..bytes).step_by(CACHE_LINE) {
             for index in 0..OPERANDS {
                 if let (Some((dst, _)), Some(_)) =
@@ -264,8 +264,8 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
         let tile = Tile::<T> {
             heads: src.count,
             tokens: 1,
-            channels: match job.turns {
-                true => self.turn.channels,
+            channels: match job.rotates {
+                true => self.rotary.channels,
                 false => Channels::copied(src.len),
             },
             src: from,
@@ -276,7 +276,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
                 None => cosines.wrapping_add(cos.stride),
             },
             row_stride: 0,
-            scales: [self.turn.cos_scale, self.turn.sin_scale].map(Float::nearest),
+            scales: [self.rotary.cos_scale, self.rotary.sin_scale].map(Float::nearest),
             weights: std::ptr::null(),
             token_factors: std::ptr::null(),
             eps: Float::nearest(0.0),
@@ -286,7 +286,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
         // spans its heads. The destination is the source itself, is new, or is in a storage whose
         // write guard keeps every other slice out.
         unsafe {
-            match (job.norm, job.turns) {
+            match (job.norm, job.rotates) {
                 (Some(norm), _) => {
                     run_normed(self.level, tile, norm, self.read_from[WEIGHTS + index])
                 }
@@ -301,7 +301,7 @@ impl<'a, T: Value<Float: Value>> Call<'a, T> {
         if dst.is_none() {
             // SAFETY: that is the capacity asked for, and the tile has written all of it.
             unsafe { values.set_len(src.count * src.len) };
-            let shape = job.new_shape([1, 1, src.len], self.turn.layout);
+            let shape = job.new_shape([1, 1, src.len], self.rotary.layout);
             let storage = Storage::Cpu(T::to_cpu_storage_owned(values));
             self.new[index] = Some(into_tensor((storage, shape)));
         }

@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use super::{Cache, Grid, Kernel, Launch, Limits, Variant};
 use crate::HeadLayout;
 use crate::ops::plan::Plan;
-use crate::ops::{Channels, Job, Norm, Turn, Window};
+use crate::ops::{Channels, Job, Norm, Rotary, Window};
 
 const LIMITS: Limits = Limits {
     block_threads: 256,
@@ -33,7 +33,7 @@ fn plan(block_pairs: usize, jobs: &[Job]) -> Result<Plan> {
 }
 
 fn plan_for_heads_of(head_dim: usize, block_pairs: usize, jobs: &[Job]) -> Result<Plan> {
-    let turn = Turn {
+    let rotary = Rotary {
         channels: Channels {
             head_dim,
             start: 0,
@@ -46,7 +46,7 @@ fn plan_for_heads_of(head_dim: usize, block_pairs: usize, jobs: &[Job]) -> Resul
         sin_scale: 1.0,
     };
     let table = Tensor::zeros((2, 1, 1, head_dim / 2), DType::F32, &Device::Cpu)?;
-    Plan::new(&turn, &table, jobs)
+    Plan::new(&rotary, &table, jobs)
 }
 
 fn name(plan: &Plan) -> String {
@@ -84,7 +84,10 @@ fn a_norm_and_the_caches_of_vllm_leave_the_sources_packed() -> Result<()> {
     let keys = zeros(&[2, 8, 16, 16, 8], DType::BF16)?.permute((0, 3, 1, 2, 4))?;
     let values = zeros(&[2, 8, 128, 16], DType::BF16)?.permute((0, 3, 1, 2))?;
     let q = Job::rotated("x", &x);
-    let copied = Job { turns: false, ..q };
+    let copied = Job {
+        rotates: false,
+        ..q
+    };
     assert_eq!(name(&plan(64, &[q, q, copied])?), "rope_packed_bf16");
 
     let slots = Some(&slots);
@@ -212,7 +215,7 @@ fn latent_attention_takes_about_as_many_warps_in_one_call_as_in_two() -> Result<
         let (q, k, latent) = (zeros(q_heads, 64)?, zeros(1, 64)?, zeros(1, 512)?);
         let (q, k) = (Job::rotated("q", &q), Job::rotated("k", &k));
         let latent = Job {
-            turns: false,
+            rotates: false,
             ..Job::rotated("latent", &latent)
         };
         let warps = |jobs: &[Job]| -> Result<usize> {

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use crate::ops::launch::arguments::{Conversion, Norm, Operand, Pages, Strides, WeightKind};
+use crate::ops::launch::arguments::{Conversion, Norm, OperandArgs, Pages, Strides, WeightKind};
 use crate::ops::launch::{HEADERS, Launch, TableLaunch};
 use crate::ops::table::IdKind;
 
@@ -49,8 +49,8 @@ fn assert_same_layouts<I>() {
         head_packs);
     assert_same_layout!(Pages as Pages<I>: kind offset batch_stride token_stride capacity
         block_size);
-    assert_same_layout!(Operand as Operand<I>: dst_scale in_cache first_team heads head_step
-        piece_bits team_heads lane_bits lanes turning_lanes passing_packs src dst scatters run
+    assert_same_layout!(OperandArgs as OperandArgs<I>: dst_scale in_cache first_team heads head_step
+        piece_bits team_heads lane_bits lanes rotating_lanes passing_packs src dst scatters run
         run_stride conversion norm pages);
     assert_same_layout!(Launch as Launch<I>: cos_scale sin_scale batch teams tokens start span
         table_is_narrow cos_offset sin_offset table_batch_stride table_token_stride operands);

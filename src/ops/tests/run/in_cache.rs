@@ -12,7 +12,7 @@ const KEYS: usize = 1;
 
 impl Case {
     /// The least and the most that the cache's view may hold after the move.
-    fn moved(&self, turn: &Turn, before: &Tensors) -> Result<[Tensor; 2]> {
+    fn moved(&self, rotary: &Rotary, before: &Tensors) -> Result<[Tensor; 2]> {
         let (stored, view) = (self.stored(KEYS), &before.dst.as_ref().unwrap().view);
         let mut keys = reference::widened(view)?;
         if let Some((slots, _)) = &before.slots {
@@ -25,7 +25,7 @@ impl Case {
                 .transpose(1, 2)?;
         }
         let keys = (keys * f64::from(stored.scale.unwrap_or(1.0)))?;
-        let exact = reference::rotate(turn, &self.table()?, &keys)?;
+        let exact = reference::rotate(rotary, &self.table()?, &keys)?;
         let mut bounds = bounds(&exact, self.dtype, stored, false)?;
         if let Some((slots, _)) = &before.slots {
             for bound in &mut bounds {
@@ -35,7 +35,7 @@ impl Case {
         Ok(bounds)
     }
 
-    fn move_keys(&self, turn: &Turn, back_end: &BackEnd, tensors: &Tensors) -> Result<()> {
+    fn move_keys(&self, rotary: &Rotary, back_end: &BackEnd, tensors: &Tensors) -> Result<()> {
         let view = (tensors.cache.as_ref()).unwrap_or(&tensors.dst.as_ref().unwrap().view);
         let cache = match tensors.slots {
             Some(_) => view.clone(),
@@ -52,7 +52,7 @@ impl Case {
             ..Job::rotated("the keys", &cache).to(&cache)
         };
         let table = self.table()?.to_device(back_end.device())?;
-        back_end.rotate(turn, &table, [job]).map(drop)
+        back_end.rotate(rotary, &table, [job]).map(drop)
     }
 
     /// Where the rotated channels of the moved tokens are in the cache's buffer.
@@ -70,20 +70,20 @@ impl Case {
     }
 
     fn run_in_cache(&self, is_broadcast: bool) -> Result<()> {
-        let mut turn = self.turn();
+        let mut rotary = self.rotary();
         // Such a rotation would move every token from the offset on, and the cache may have more.
         let has_spare =
             matches!(self.operands[KEYS].target, Target::At(_, offset) if offset % 2 == 1);
         if is_broadcast && !has_spare {
-            turn.window = Window::Broadcast;
+            rotary.window = Window::Broadcast;
         }
         let before = self.tensors(KEYS, CPU)?;
-        let (wanted, moved) = (self.moved(&turn, &before)?, self.moved_elements(&before));
+        let (wanted, moved) = (self.moved(&rotary, &before)?, self.moved_elements(&before));
         let mut first_on_cpu = None;
         let dtype = self.stored(KEYS).dtype;
         for back_end in ALL.iter().filter(|x| x.converts(self.dtype, dtype)) {
             let after = self.tensors(KEYS, back_end.device())?;
-            self.move_keys(&turn, back_end, &after)?;
+            self.move_keys(&rotary, back_end, &after)?;
             let [old, new] = [&before, &after].map(|x| x.dst.as_ref().unwrap());
             assert_within(back_end, &new.view, &wanted)?;
             let (mut expected, got) = (bits(&old.buffer)?, bits(&new.buffer)?);
@@ -147,9 +147,9 @@ fn keys_move_in_the_caches_of_vllm() -> Result<()> {
 fn a_move_by_no_angle_keeps_every_fp8_value() -> Result<()> {
     let mut case = served(DType::F32, 2, 1, 1);
     case.layout = HeadLayout::TokensFirst;
-    let turn = Turn {
+    let rotary = Rotary {
         cos_scale: 1.0,
-        ..case.turn()
+        ..case.rotary()
     };
     // Each code is beside its negative, so that a NaN meets only the other NaN.
     let codes = Vec::from_iter((0..128u8).flat_map(|code| [code, code | 0x80]));
@@ -164,7 +164,7 @@ fn a_move_by_no_angle_keeps_every_fp8_value() -> Result<()> {
                 in_cache: true,
                 ..Job::rotated("the keys", &cache).to(&cache)
             };
-            back_end.rotate(&turn, &table, [job])?;
+            back_end.rotate(&rotary, &table, [job])?;
             assert_within(back_end, &cache, &[wanted.clone(), wanted.clone()])?;
         }
     }
@@ -174,7 +174,7 @@ fn a_move_by_no_angle_keeps_every_fp8_value() -> Result<()> {
 #[test]
 fn a_back_end_that_reads_slots_on_the_host_refuses_bad_ones() -> Result<()> {
     let case = served(DType::F32, 8, 2, 2);
-    let (turn, table) = (case.turn(), case.table()?);
+    let (rotary, table) = (case.rotary(), case.table()?);
     let k = noise(&[1, 2, 2, 8], DType::F32, 1)?;
     let cache = noise(&[2, 3, 2, 8], DType::F32, 2)?;
     let before = bits(&cache)?;
@@ -187,7 +187,7 @@ fn a_back_end_that_reads_slots_on_the_host_refuses_bad_ones() -> Result<()> {
                     in_cache,
                     ..Job::rotated("k", src).to(&cache)
                 };
-                let error = back_end.rotate(&turn, &table, [job]).unwrap_err();
+                let error = back_end.rotate(&rotary, &table, [job]).unwrap_err();
                 assert!(error.to_string().contains(rule), "{back_end:?}: {error}");
                 assert!(bits(&cache)? == before);
             }

@@ -11,7 +11,7 @@ use super::back_ends::{ALL, BackEnd};
 use super::cases;
 use super::samples::{Memory, Placed, bits, noise, values};
 use crate::HeadLayout;
-use crate::ops::{Job, Norm, Table, Turn, Window, reference, table_dtype};
+use crate::ops::{Job, Norm, Rotary, Table, Window, reference, table_dtype};
 use case::{Case, Pages, Stored, Target, Weight, case};
 
 const CPU: &Device = &Device::Cpu;
@@ -28,8 +28,8 @@ struct Tensors {
 }
 
 impl Case {
-    fn turn(&self) -> Turn {
-        Turn {
+    fn rotary(&self) -> Rotary {
+        Rotary {
             channels: self.channels,
             layout: self.layout,
             window: Window::Tokens {
@@ -202,7 +202,7 @@ impl Case {
             x = reference::norm(norm, &x)?;
         }
         if operand.copied.is_none() {
-            x = reference::rotate(&self.turn(), &self.table()?, &x)?;
+            x = reference::rotate(&self.rotary(), &self.table()?, &x)?;
         }
         let is_exact = operand.copied.is_some() && operand.weight.is_none();
         let mut bounds = bounds(&x, self.dtype, self.stored(index), is_exact)?;
@@ -232,7 +232,7 @@ impl Case {
             Job {
                 heads: operand.is_flat.then_some(operand.heads),
                 norm: tensors[i].norm.as_ref(),
-                turns: operand.copied.is_none(),
+                rotates: operand.copied.is_none(),
                 dst: match operand.target {
                     Target::InPlace => Some(&sources[i]),
                     _ => destinations[i].as_ref(),
@@ -246,12 +246,12 @@ impl Case {
                 ..Job::rotated("x", &sources[i])
             }
         });
-        let (turn, device) = (self.turn(), back_end.device());
+        let (rotary, device) = (self.rotary(), back_end.device());
         let results = if self.angles_are_apart {
             let [cos, sin] = &self.cos_and_sin(device)?;
-            back_end.rotate(&turn, Table::Apart { cos, sin }, jobs)?
+            back_end.rotate(&rotary, Table::Apart { cos, sin }, jobs)?
         } else {
-            back_end.rotate(&turn, &self.table()?.to_device(device)?, jobs)?
+            back_end.rotate(&rotary, &self.table()?.to_device(device)?, jobs)?
         };
         Ok([0, 1, 2].map(|i| match &tensors[i].dst {
             Some(dst) => dst.view.clone(),

@@ -155,8 +155,8 @@ fn nan_and_infinity_come_through_a_norm_as_in_the_reference() -> Result<()> {
                     across_heads: false,
                 })
             };
-            let (turn, table) = (case.turn(), case.table()?);
-            let wanted = reference::rotate(&turn, &table, &reference::norm(&norm(CPU)?, x)?)?;
+            let (rotary, table) = (case.rotary(), case.table()?);
+            let wanted = reference::rotate(&rotary, &table, &reference::norm(&norm(CPU)?, x)?)?;
             let wanted = bounds(&wanted, dtype, case.stored(0), false)?;
             for back_end in ALL.iter().filter(|back_end| back_end.supports(dtype)) {
                 let device = back_end.device();
@@ -165,7 +165,7 @@ fn nan_and_infinity_come_through_a_norm_as_in_the_reference() -> Result<()> {
                     norm: Some(&norm),
                     ..Job::rotated("x", &x)
                 };
-                let [got] = back_end.rotate(&turn, &table.to_device(device)?, [job])?;
+                let [got] = back_end.rotate(&rotary, &table.to_device(device)?, [job])?;
                 assert_within(back_end, &got, &wanted)?;
             }
         }

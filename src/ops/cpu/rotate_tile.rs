@@ -81,10 +81,10 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Kernel
             }
             if IN_MEMORY_ORDER {
                 for token in 0..self.0.tokens {
-                    self.turn::<T::Lanes<V>>(token..token + 1, factors);
+                    self.rotate::<T::Lanes<V>>(token..token + 1, factors);
                 }
             } else {
-                self.turn::<T::Lanes<V>>(0..self.0.tokens, factors);
+                self.rotate::<T::Lanes<V>>(0..self.0.tokens, factors);
             }
             if NORM != NO_NORM {
                 norm_rest::<T, T::Lanes<V>>(self.0, factors);
@@ -122,7 +122,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLE
     }
 
     #[inline(always)]
-    unsafe fn turn<V: Vector<Float = T::Float>>(
+    unsafe fn rotate<V: Vector<Float = T::Float>>(
         &self,
         tokens: Range<usize>,
         factors: *const T::Float,
@@ -141,12 +141,12 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLE
             debug_assert!(block.end <= pairs);
             // SAFETY: the block lies in `0..pairs`, and a CPU that supports `V` supports `V::Narrower`.
             unsafe {
-                self.turn_while_full::<V, 2, 2>(block, factors);
+                self.rotate_while_full::<V, 2, 2>(block, factors);
                 if block.next < block.end {
-                    self.turn_while_full::<V, 2, 1>(block, factors);
-                    self.turn_while_full::<V, 1, 1>(block, factors);
-                    self.turn_while_full::<V::Narrower, 1, 1>(block, factors);
-                    self.turn_while_full::<Scalar<_>, 1, 1>(block, factors);
+                    self.rotate_while_full::<V, 2, 1>(block, factors);
+                    self.rotate_while_full::<V, 1, 1>(block, factors);
+                    self.rotate_while_full::<V::Narrower, 1, 1>(block, factors);
+                    self.rotate_while_full::<Scalar<_>, 1, 1>(block, factors);
                 }
             }
             first = block.end;
@@ -155,7 +155,7 @@ impl<T: Element, const INTERLEAVED: bool, const NORM: u8> Variant<'_, T, INTERLE
 
     /// Advances through `block` by `STEPS` steps of `N` vectors, each time through all of its heads.
     #[inline(always)]
-    unsafe fn turn_while_full<V: Vector<Float = T::Float>, const N: usize, const STEPS: usize>(
+    unsafe fn rotate_while_full<V: Vector<Float = T::Float>, const N: usize, const STEPS: usize>(
         &self,
         block: &mut Block,
         factors: *const T::Float,
