@@ -4,25 +4,24 @@
 #![cfg_attr(feature = "candle", doc = "```")]
 #![cfg_attr(not(feature = "candle"), doc = "```ignore")]
 //! use candle_core::{DType, Device, Tensor};
-//! use candle_rope::{RopeConfig, RotaryEmbedding};
+//! use candle_rope::{LayerEmbeddings, RopeConfig};
 //!
 //! let config_json = r#"{"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32,
 //!     "rope_theta": 500000.0, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}"#;
 //! let config = RopeConfig::from_json(config_json)?;
-//! let rope = RotaryEmbedding::new(&config, &Device::Cpu)?;
+//! let ropes = LayerEmbeddings::new(&config, &Device::Cpu)?;
 //!
 //! // [batch, heads, tokens, head_dim], with any strides.
 //! let q = Tensor::ones((1, 32, 7, 128), DType::BF16, &Device::Cpu)?;
 //! let k = Tensor::ones((1, 8, 7, 128), DType::BF16, &Device::Cpu)?;
-//! let (q, k) = rope.apply(&q, &k, 0)?;
 //!
-//! // In a model, make the rotation once for each forward pass, and apply it in every layer.
-//! let rotation = rope.at(7..14)?;
-//! rotation.apply_in_place(&q, &k)?;
+//! // Make the rotations once for each forward pass, and apply one in each layer.
+//! let rotations = ropes.at(0..7)?;
+//! let (q, k) = rotations[0].apply(&q, &k)?;
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! Every variant of RoPE is data for that one op: pair `i` of a token turns by
+//! Every variant of RoPE is data for that one op: pair `i` of a token rotates by
 //! `position[axis[i]] * frequency[i]`, and is multiplied by the attention factor.
 //!
 //! | To | Use |
@@ -35,11 +34,11 @@
 //! | apply a model's scale on q | [`RopeConfig::take_query_scale`] |
 //! | serve layers that rotate differently, or not at all | [`LayerEmbeddings`] |
 //! | tell which requests may share cached keys | [`FrequencyKey`] |
-//! | say where tokens are | [`Positions`] |
-//! | number the tokens of images, video and sound | [`RopeConfig::numbering`], [`positions`] |
+//! | say where tokens are, and how long their sequence is | [`Positions`] |
+//! | number the tokens of images, video and audio | [`RopeConfig::numbering`], [`positions`] |
 //! | rotate in place | [`Rotation::apply_in_place`] |
 //! | norm, rotate and fill a KV cache in one call | [`Rotation::run`], [`HeadNorm`], [`Destination`] |
-//! | move keys that are already rotated | [`RotaryEmbedding::shift`] |
+//! | move keys that are already rotated | [`RotaryEmbedding::shift`], [`Rotation::apply_in_cache`] |
 //! | speed up a model that calls `candle_nn::rotary_emb` | [`rotary_emb`] |
 //! | give a kernel of your own the angles | [`Rotation::cos_sin`] |
 //! | learn whether a GPU runs this crate's kernels | [`KernelPath`] |
@@ -89,7 +88,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use frequencies::{AxialLayout, Frequencies, FrequencyKey, MropeLayout};
 pub use layout::HeadLayout;
 #[cfg(feature = "candle")]
-pub use operand::*;
+pub use operand::{Destination, HeadNorm, Operand, SlotMapping};
 #[cfg(feature = "candle")]
 pub use ops::KernelPath;
 pub use pairing::Pairing;
