@@ -2,6 +2,8 @@
 
 mod rows;
 
+use std::borrow::Cow;
+
 use candle_core::{DType, Result, Tensor, bail};
 
 use crate::ops::{self, Channels, Job, Rotary, Window};
@@ -62,11 +64,12 @@ impl Rotation {
     ///
     /// `cos` and `sin` are `[tokens, pairs]` or `[batch, tokens, pairs]`, with one column for each
     /// pair, not the two that transformers keeps. The first `2 * pairs` of `head_dim` channels
-    /// rotate. The values are copied, and must be finite, which is checked on the CPU.
-    /// They may include an attention factor.
+    /// rotate. The values must be finite, which is checked on the CPU. They may include an attention
+    /// factor.
     ///
-    /// Angles that are `Var`s, or are computed from one, get gradients. Such a rotation takes no
-    /// [`Destination`]. Make it again after each step of the optimizer.
+    /// Angles that are `Var`s, or are computed from one, get gradients, and such a rotation takes no
+    /// [`Destination`]. Each call reads them as they are then, so it follows a `Var` or a view of one
+    /// through the optimizer's steps. Any other angles are copied.
     ///
     /// ```
     /// # use candle_core::{Device, Tensor};
@@ -323,23 +326,23 @@ impl Rotation {
             return Ok(());
         }
         let (rotary, table) = self.table_for(job.src.dtype())?;
-        ops::write(&rotary, table, [job])
+        ops::write(&rotary, &table, [job])
     }
 
     #[inline(always)]
     fn run_jobs<const N: usize>(&self, mut jobs: [Job; N]) -> Result<[Tensor; N]> {
         let (rotary, table) = self.prepare(&mut jobs)?;
-        ops::rotate(&rotary, table, jobs)
+        ops::rotate(&rotary, &*table, jobs)
     }
 
     fn write<const N: usize>(&self, mut jobs: [Job; N]) -> Result<()> {
         let (rotary, table) = self.prepare(&mut jobs)?;
-        ops::write(&rotary, table, jobs)
+        ops::write(&rotary, &table, jobs)
     }
 
     /// Fits the jobs, of which there is at least one, to this rotation, and picks their table.
     #[inline]
-    fn prepare(&self, jobs: &mut [Job]) -> Result<(Rotary, &Tensor)> {
+    fn prepare(&self, jobs: &mut [Job]) -> Result<(Rotary, Cow<'_, Tensor>)> {
         jobs.iter_mut().for_each(|job| job.rotates &= self.rotates);
         if let RowSource::Positions {
             angles,
@@ -355,12 +358,12 @@ impl Rotation {
     }
 
     #[inline]
-    fn table_for(&self, dtype: DType) -> Result<(Rotary, &Tensor)> {
+    fn table_for(&self, dtype: DType) -> Result<(Rotary, Cow<'_, Tensor>)> {
         let mut rotary = self.rotary;
         if let Some(table) = &self.rows.ready
             && dtype != DType::F64
         {
-            return Ok((rotary, table));
+            return Ok((rotary, Cow::Borrowed(table)));
         }
         if let Window::Tokens { first, .. } = &mut rotary.window {
             *first = 0;

@@ -1,5 +1,6 @@
 //! Where a rotation's cosines and sines come from, and how they are made for each dtype.
 
+use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -12,7 +13,7 @@ const MAX_OWN_ANGLES: usize = 1 << 30;
 /// The tables of one rotation, each `[2, batch or 1, rows, pairs]`.
 #[derive(Clone, Debug)]
 pub(super) struct Rows {
-    /// In f32, and often the embedding's whole cache. Absent in an inverse that needs other rows.
+    /// In f32, and often the embedding's whole cache. Absent if other rows must be made.
     pub ready: Option<Tensor>,
     /// In f32 and in f64, from row 0, made when they are first asked for.
     on_demand: [OnceLock<Tensor>; 2],
@@ -29,6 +30,13 @@ pub(crate) enum RowSource {
     },
     /// The caller's own table, or the one that undoes it once its sines are negated.
     Given { table: Tensor, is_inverted: bool },
+    /// The same for angles that are being trained. An optimizer writes into a `Var` and its views,
+    /// so each call makes its table anew.
+    Learned {
+        cos: Tensor,
+        sin: Tensor,
+        is_inverted: bool,
+    },
 }
 
 impl Rows {
@@ -40,11 +48,10 @@ impl Rows {
         }
     }
 
-    /// Checks and copies the caller's cosines and sines.
+    /// Checks the caller's cosines and sines, and copies those that are not tracked for gradients.
     pub fn given(cos: &Tensor, sin: &Tensor) -> Result<(Self, [usize; 2])> {
-        let (batch, tokens, pairs) = match *cos.dims() {
-            [tokens, pairs] => (1, tokens, pairs),
-            [batch, tokens, pairs] => (batch, tokens, pairs),
+        let sizes = match *cos.dims() {
+            [tokens, pairs] | [_, tokens, pairs] => [tokens, pairs],
             _ => bail!(
                 "rope: cos must be [tokens, pairs] or [batch, tokens, pairs], got {:?}",
                 cos.dims()
@@ -66,20 +73,28 @@ impl Rows {
                 sin.device()
             )
         }
-        let (shape, dtype) = ((2, batch, tokens, pairs), ops::table_dtype(cos.dtype()));
-        let table = match cos.elem_count() {
-            // An empty view may start beyond its storage, where Candle's copies panic.
-            0 => Tensor::zeros(shape, dtype, cos.device())?,
-            _ => Tensor::stack(&[cos, sin], 0)?.reshape(shape)?,
-        };
-        let table = table.to_dtype(dtype)?;
-        let ready = table.to_dtype(DType::F32)?;
-        if let Some(value) = first_not_finite(&ready)? {
-            bail!("rope: cos and sin must be finite, got {value}")
+        let (table, is_inverted) = (joined(cos, sin)?, false);
+        if table.track_op() {
+            let keep = |x: &Tensor| match x.track_op() {
+                true => Ok(x.clone()),
+                false => x.force_contiguous(),
+            };
+            let (cos, sin) = (keep(cos)?, keep(sin)?);
+            return Ok((
+                Self::new(
+                    None,
+                    RowSource::Learned {
+                        cos,
+                        sin,
+                        is_inverted,
+                    },
+                ),
+                sizes,
+            ));
         }
-        let is_inverted = false;
+        let ready = table.to_dtype(DType::F32)?;
         let source = RowSource::Given { table, is_inverted };
-        Ok((Self::new(Some(ready), source), [tokens, pairs]))
+        Ok((Self::new(Some(ready), source), sizes))
     }
 
     /// Rows whose magnitudes are the reciprocals of these.
@@ -88,32 +103,58 @@ impl Rows {
         match &mut source {
             RowSource::Positions { angles, .. } if !angles.is_scaled() => return self.clone(),
             RowSource::Positions { angles, .. } => *angles = angles.with_reciprocal_scales().into(),
-            RowSource::Given { is_inverted, .. } => *is_inverted ^= true,
+            RowSource::Given { is_inverted, .. } | RowSource::Learned { is_inverted, .. } => {
+                *is_inverted ^= true
+            }
         }
         Self::new(None, source)
     }
 
     /// The table for inputs of `dtype`, whose first row is that of the first token.
-    pub fn on_demand(&self, dtype: DType) -> Result<&Tensor> {
+    pub fn on_demand(&self, dtype: DType) -> Result<Cow<'_, Tensor>> {
         let dtype = ops::table_dtype(dtype);
         let kept = &self.on_demand[usize::from(dtype == DType::F64)];
         if let Some(table) = kept.get() {
-            return Ok(table);
+            return Ok(Cow::Borrowed(table));
         }
+        let own = |table: &Tensor, is_inverted: bool| match is_inverted {
+            true => inverted(&table.to_dtype(dtype)?),
+            false => table.to_dtype(dtype),
+        };
         let table = match &self.source {
             RowSource::Positions {
                 angles,
                 ids,
                 device,
             } => ops::table(angles, ids, dtype, device)?,
-            RowSource::Given { table, is_inverted } => match is_inverted {
-                true => inverted(&table.to_dtype(dtype)?)?,
-                false => table.to_dtype(dtype)?,
-            },
+            RowSource::Given { table, is_inverted } => own(table, *is_inverted)?,
+            RowSource::Learned {
+                cos,
+                sin,
+                is_inverted,
+            } => {
+                return own(&joined(cos, sin)?, *is_inverted).map(Cow::Owned);
+            }
         };
         ops::share_with_threads(table.device())?;
-        Ok(kept.get_or_init(|| table))
+        Ok(Cow::Borrowed(kept.get_or_init(|| table)))
     }
+}
+
+/// A new table, in f32 or f64, of cosines and sines that have one shape of 2 or 3 dimensions.
+fn joined(cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    let ones: &[usize] = if cos.rank() == 2 { &[2, 1] } else { &[2] };
+    let (shape, dtype) = ([ones, cos.dims()].concat(), ops::table_dtype(cos.dtype()));
+    // An empty view may start beyond its storage, where Candle's copies panic.
+    if cos.elem_count() == 0 {
+        return Tensor::zeros(shape, dtype, cos.device());
+    }
+    // Widened first, because Candle adds gradients slowly in 16 bits.
+    let table = Tensor::cat(&[cos.to_dtype(dtype)?, sin.to_dtype(dtype)?], 0)?.reshape(shape)?;
+    if let Some(value) = first_not_finite(&table)? {
+        bail!("rope: cos and sin must be finite, got {value}")
+    }
+    Ok(table)
 }
 
 /// Divides each cosine and sine by `cos² + sin²`.
@@ -135,7 +176,12 @@ fn first_not_finite(table: &Tensor) -> Result<Option<f32>> {
         return Ok(None);
     }
     let values = table.detach().to_dtype(DType::F32)?.flatten_all()?;
-    Ok((values.to_vec1::<f32>()?.into_iter()).find(|value| !value.is_finite()))
+    let values = values.to_vec1::<f32>()?;
+    // With no early exit, this loop vectorises.
+    if values.iter().fold(true, |all, x| all & x.is_finite()) {
+        return Ok(None);
+    }
+    Ok(values.into_iter().find(|value| !value.is_finite()))
 }
 
 /// Refuses a table of the caller's own that is too large to copy.

@@ -248,3 +248,37 @@ fn cos_sin_is_a_copy_in_the_dtype_asked_for() -> Result<()> {
     assert_refused(rotation.cos_sin(DType::I64), &["dtype", "I64"]);
     Ok(())
 }
+
+#[test]
+fn a_rotation_follows_its_variables_and_their_views_through_a_step() -> Result<()> {
+    let x = wide(&[1, 2, 5, HEAD_DIM], 1)?;
+    let rotation =
+        |cos: &Tensor, sin: &Tensor| Rotation::from_cos_sin(cos, sin, HEAD_DIM, Pairing::HalfSplit);
+    for dtype in [DType::F64, DType::F32, DType::BF16] {
+        let angles = |rows, seed| wide(&[rows, PAIRS], seed)?.to_dtype(dtype);
+        let (cos, long_sin) = (
+            Var::from_tensor(&angles(5, 2)?)?,
+            Var::from_tensor(&angles(9, 3)?)?,
+        );
+        let (x, sin) = (x.to_dtype(dtype)?, long_sin.narrow(0, 2, 5)?);
+        let learned = rotation(&cos, &sin)?;
+        let both = [learned.inverse(), learned];
+        for seed in [4, 6] {
+            let now = rotation(&cos.detach(), &sin.detach())?;
+            for (learned, now) in std::iter::zip(&both, [now.inverse(), now]) {
+                let y = learned.apply_one(&x)?;
+                assert_eq!(distance(&y, &now.apply_one(&x)?), 0.0);
+                assert_eq!(
+                    distance(&learned.cos_sin(dtype)?.1, &now.cos_sin(dtype)?.1),
+                    0.0
+                );
+                assert!(y.backward()?.get(&long_sin).is_some());
+            }
+            cos.set(&angles(5, seed)?)?;
+            long_sin.set(&angles(9, seed + 1)?)?;
+        }
+        cos.set(&(angles(5, 2)? * f64::NAN)?)?;
+        assert_refused(both[1].apply_one(&x), &["finite", "NaN"]);
+    }
+    Ok(())
+}
