@@ -1,4 +1,4 @@
-//! The number by which a model multiplies its attention scores, besides `1 / sqrt(head_dim)`.
+//! The number by which a model multiplies its attention scores, besides its usual softmax scale.
 
 use std::sync::Arc;
 
@@ -9,6 +9,8 @@ use crate::HeadLayout;
 /// It is 1 in most models. It holds DeepSeek's softmax factor, Ministral's `llama_4_scaling_beta`,
 /// Llama 4's attention temperature and Qwen 1's `use_logn_attn`. The rotation cannot apply it,
 /// since latent attention rotates only a slice of q, and Llama 4 scales its unrotated layers.
+/// It leaves out a softmax scale that has nothing to do with positions, such as Gemma's
+/// `query_pre_attn_scalar` or Granite's `attention_multiplier`.
 ///
 /// ```
 /// use candle_rope::RopeConfig;

@@ -22,6 +22,8 @@ pub struct Container {
     pub vision: Option<Part>,
     /// How a prompt is numbered, if not as the text tower's row has it.
     pub ids: Option<Ids>,
+    /// Whether its rope keys describe a rotation of its own, and not that of the text tower.
+    pub has_own_rope: bool,
 }
 
 /// A tower's sub-config, which may be another container.
@@ -49,6 +51,7 @@ const fn container(names: &'static str) -> Container {
         original_text: None,
         vision: None,
         ids: None,
+        has_own_rope: false,
     }
 }
 
@@ -62,6 +65,8 @@ impl Container {
     pub const fn original_text(self, part: Part) -> Self { Self { original_text: Some(part), ..self } }
     /// Numbers a prompt by this rule.
     pub const fn ids(self, rule: &'static Rule) -> Self { Self { ids: Some(Ids::Rule(rule)), ..self } }
+    /// Has rope keys for a rotation of its own.
+    pub const fn own_rope(self) -> Self { Self { has_own_rope: true, ..self } }
     /// Has no rule for ids, for this reason.
     pub const fn no_ids(self, reason: &'static str) -> Self { Self { ids: Some(Ids::Refused(reason)), ..self } }
 }
@@ -137,7 +142,7 @@ pub static CONTAINERS: &[Container] = &[
     container("andesvl-aimv2-qwen3").text(any("qwen3").required()),
     container("apertus1p5").text(own("apertus1p5_text")),
     container("aria").text(own("aria_text")),
-    container("audioflamingo3 internvl llava_onevision musicflamingo ovis2 qwen2_audio").text(any("qwen2")),
+    container("audioflamingo3 internvl llava_onevision ovis2 qwen2_audio").text(any("qwen2")),
     container("aya_vision cohere2_vision").text(any("cohere2")),
     container("bailingmm").text(any("bailing_moe").at("llm_config").required()),
     container("chmv2").vision(any("dinov3_vit").at("backbone_config")
@@ -230,6 +235,7 @@ pub static CONTAINERS: &[Container] = &[
     container("multi_modality").text(any("llama").at("language_config").required()),
     container("muse_glimmer").text(own("muse_glimmer_text")).vision(own("muse_glimmer_vision")),
     container("muse_spark").text(own("muse_spark_text")).vision(own("muse_spark_vision")),
+    container("musicflamingo").text(any("qwen2")).own_rope(),
     container("nvembed").text(any("bidir_mistral").required()),
     container("omniasr").text(any("llama")
         .when_absent(r#"{"num_attention_heads": 8, "max_position_embeddings": 8192, "num_hidden_layers": 12}"#)),

@@ -12,7 +12,9 @@ use crate::MropeLayout::{Contiguous, Cyclic};
 const PHI_TYPES: &[&str] = &["default", "longrope"];
 const QWEN_STEPS: &str = r#"{"rope_type": "stepped_ntk"}"#;
 /// There `rope_ratio` divides the positions. No later model, whose base it multiplies, has these two.
-const CHATGLM2_32K: When = All(&[Is("rope_ratio", "16"), Not(&IsNot("num_layers", "28"))]);
+#[rustfmt::skip]
+const CHATGLM2_32K: When =
+    All(&[Is("rope_ratio", "16"), Not(&IsNot("num_layers", "28")), Not(&IsNot("num_hidden_layers", "28"))]);
 
 #[rustfmt::skip]
 pub static OWN_CODE: &[Family] = &[
@@ -80,7 +82,10 @@ pub static OWN_CODE: &[Family] = &[
         .keys(&[("head_dim", "kv_channels"), ("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct"),
             ("original_max_position_embeddings", "seq_length")])
         .scale(ScaleRule::Logn)
-        .cases(&[(Any(&[On("use_dynamic_ntk"), All(&[Lacks("use_dynamic_ntk"), Has("seq_length")])]), Scale(QWEN_STEPS))]),
+        .cases(&[
+            (IsNot("qwen_type", "qwen"), Refuse("that is TensorRT-LLM's name for a later Qwen, so make it the model_type")),
+            (Any(&[On("use_dynamic_ntk"), All(&[Lacks("use_dynamic_ntk"), Has("seq_length")])]), Scale(QWEN_STEPS)),
+        ]),
     own_code("qwen3_asr_text").mrope(Cyclic, [24, 20, 20]).head(Fixed(128)).layers(28).length(65536).ids(&ALL_AS_TEXT),
     own_code("qwen3_tts_talker").mrope(Contiguous, [24, 20, 20])
         .cases(&[(Any(&[On("rope_scaling.interleaved"), On("rope_parameters.interleaved"),

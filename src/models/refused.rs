@@ -5,10 +5,11 @@ pub const HAS_PARTS: &str =
     "it has no text tower, but parts with configs of their own; pass one of those";
 
 /// Widely used types whose positions are learned, relative or absent.
-pub const WITHOUT_ROPE: &str = "albert bart beit bert blip bloom camembert clip clip_text_model clip_vision_model \
-    convnext deberta deberta-v2 dinov2 distilbert electra falcon_mamba gpt2 gpt_bigcode gpt_neo hubert longformer \
-    m2m_100 mamba mamba2 marian mbart mpnet mpt mt5 opt pegasus resnet roberta rwkv siglip siglip2 \
-    siglip2_vision_model siglip_text_model siglip_vision_model swin t5 umt5 vit wav2vec2 whisper xglm xlm-roberta xlnet";
+pub const WITHOUT_ROPE: &str = "albert bart beit bert big_bird biogpt blip bloom camembert clip clip_text_model \
+    clip_vision_model convnext deberta deberta-v2 deit detr dinov2 distilbert electra falcon_mamba gpt2 gpt_bigcode \
+    gpt_neo hubert jais longformer longt5 m2m_100 mamba mamba2 marian mbart mpnet mpt mt5 openai-gpt opt pegasus resnet \
+    roberta rwkv rwkv5 rwkv6 rwkv7 segformer siglip siglip2 siglip2_vision_model siglip_text_model siglip_vision_model \
+    speecht5 swin t5 umt5 vit wav2vec2 wavlm whisper xglm xlm-roberta xlnet xlstm";
 
 #[rustfmt::skip]
 pub const REFUSED: &[(&str, &str)] = &[

@@ -86,7 +86,7 @@ pub enum ScaleRule {
     /// Ministral's, if the file or the row's preset states it.
     Stated,
     /// Llama 4's, in the unrotated layers, under `attn_temperature_tuning`.
-    Temperature { is_on_by_default: bool },
+    Temperature,
     /// Qwen 1's `use_logn_attn`.
     Logn,
     /// One that is fixed in the model's code.

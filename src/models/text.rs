@@ -163,7 +163,7 @@ pub static TEXT: &[Family] = &[
     // nanotron's converter leaves its own keys in the file, though it reorders the weights.
     family("llama llama_bidirec").cases(&[(All(&[Has("rope_interleaved"), Has("is_llama_config")]), Accept)]),
     family("llama4_text").interleaved().head(Fixed(128)).layers(48).length(131_072).theta(5e5).rotated(ByNoRopeLayers)
-        .scale(ScaleRule::Temperature { is_on_by_default: true }).cases(&[(Is("nope_layer_interval", "4"), Accept)]),
+        .scale(ScaleRule::Temperature).cases(&[(Is("nope_layer_interval", "4"), Accept)]),
     family("longcat_flash").interleaved().latent(64).layers(56).length(131_072).theta(1e7)
         .computed("num_hidden_layers", "num_layers", |pairs| 2.0 * pairs),
     family("mellum").head(Fixed(128)).layers(28).length(131_072).pattern(ALL_FULL)
@@ -257,7 +257,8 @@ pub static TEXT: &[Family] = &[
         .layer_types(STEP3).fills_entries().entries_stand_alone()
         .rotated(Flagged("use_rope_layers"))
         .cases(&[
-            (All(&[Lacks("rope_theta"), Lacks("rope_parameters")]), Refuse("the published models have other bases, fractions \
+            (All(&[Lacks("rope_theta"), Lacks("rope_parameters.rope_theta"), Lacks("rope_parameters.full_attention"),
+                Lacks("rope_parameters.sliding_attention")]), Refuse("the published models have other bases, fractions \
                 and scaling than the defaults, so read the config.json that comes with the weights")),
             (All(&[Has("yarn_only_types"), Has("rope_scaling"), Holds("yarn_only_types", SLIDING)]), Refuse(SCALED_TYPES)),
             (All(&[Has("yarn_only_types"), Has("rope_scaling"), Not(&Holds("yarn_only_types", FULL))]), Refuse(SCALED_TYPES)),

@@ -14,9 +14,9 @@ use crate::{Pairing, RotarySlice};
 #[rustfmt::skip]
 pub static SIGNATURES: &[(When, &str)] = &[
     (Any(&[Has("initial_context_length"), Has("rope_ntk_alpha")]), "gpt_oss_original"),
-    (All(&[Has("dim"), Has("n_heads"), Any(&[Has("head_dim"), Has("yarn")])]), "mistral_params"),
-    (All(&[Has("dim"), Has("n_heads"), Has("qk_rope_head_dim")]), "deepseek_inference"),
     (All(&[Has("dim"), Has("n_heads"), Any(&[Has("moe_args"), Has("nope_layer_interval")])]), "meta_llama4_params"),
+    (All(&[Has("dim"), Has("n_heads"), Lacks("use_scaled_rope"), Any(&[Has("head_dim"), Has("yarn")])]), "mistral_params"),
+    (All(&[Has("dim"), Has("n_heads"), Has("qk_rope_head_dim")]), "deepseek_inference"),
     (All(&[Has("dim"), Has("n_heads")]), "meta_params"),
     (MOSHI, "moshi_original"),
     (All(&[Architecture("xlmroberta"), ROTARY]), "jina_xlm_roberta"),
@@ -48,11 +48,11 @@ pub static ADDED_TYPES: &[(&str, When, &str)] = &[
 /// Of Meta and Mistral, and of ExecuTorch, torchchat and MLX, which read their files.
 const OTHER_PARAMS_KEYS: &str = "attention_qkv_bias block_size bos_token_id causal dropout dtype eos_token_id \
     ffn_dim_multiplier ffn_exp hidden_dim kv_lora_rank llama_4_scaling lora lora_args max_batch_size max_context_len \
-    max_position_embeddings max_seq_len moe moe_args multimodal multiple_of n_kv_heads n_local_heads norm_eps \
+    max_position_embeddings max_seq_len model_parallel moe moe_args multimodal multiple_of n_kv_heads n_local_heads norm_eps \
     attention_chunk_size attn_scale attn_temperature_tuning floor_scale pad_token_id q_lora_rank qk_nope_head_dim quantization \
-    qk_norm_before_rope quantization_args quantization_config sliding_window softmax_tempering tie_word_embeddings tied_embeddings torch_dtype \
-    use_biases use_flash use_qk_norm use_tiktoken v_head_dim vision_args vision_chunk_size vision_encoder \
-    vision_max_num_chunks vision_num_cross_attention_layers vocab_size yarn";
+    qk_norm_before_rope quantization_args quantization_config ragged_attention sliding_window softmax_tempering \
+    tie_word_embeddings tied_embeddings torch_dtype use_biases use_flash use_qk_norm use_tiktoken v_head_dim vision_args \
+    vision_chunk_size vision_encoder vision_max_num_chunks vision_num_cross_attention_layers vocab_size yarn";
 const OTHER_DEEPSEEK_KEYS: &str = "dtype index_head_dim index_n_heads index_topk inter_dim kv_lora_rank max_batch_size \
     moe_inter_dim n_activated_experts n_dense_layers n_expert_groups n_limited_groups n_routed_experts n_shared_experts \
     q_lora_rank qk_nope_head_dim route_scale scale_fmt score_func v_head_dim vocab_size";
@@ -79,7 +79,8 @@ pub static FORMATS: &[Family] = &[
         .cases(&[(Always, Scale(GPT_OSS))]),
     own_code("jina_xlm_roberta").head(AlwaysSplit).theta(1e4).keys(&[("rope_theta", "rotary_emb_base")]),
     own_code("meta_llama4_params").interleaved().theta(5e5).other_keys(OTHER_PARAMS_KEYS)
-        .scale(ScaleRule::Temperature { is_on_by_default: false })
+        // Meta's code leaves the temperature to the caller. transformers and llama.cpp apply it to the same weights.
+        .scale(ScaleRule::Temperature)
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
             ("no_rope_layer_interval", "nope_layer_interval"), ("factor", "rope_scaling_factor"),
             ("high_freq_factor", "rope_high_freq_factor")])
@@ -90,7 +91,8 @@ pub static FORMATS: &[Family] = &[
         ]),
     own_code("meta_params").interleaved().theta(1e4).layers(32).other_keys(OTHER_PARAMS_KEYS)
         .keys(&[("hidden_size", "dim"), ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"),
-            ("max_position_embeddings", "max_seq_len"), ("rope_theta", "rope_theta"), ("rope_theta", "rope_base")])
+            ("max_position_embeddings", "max_seq_len"), ("rope_theta", "rope_theta"), ("rope_theta", "rope_base"),
+            ("factor", "rope_scale_factor"), ("factor", "rope_scaling_factor")])
         .cases(&[
             (Off("rope_traditional"), Change(|row| row.half_split())),
             (All(&[Has("rope_scaling.low_freq_factor"), Lacks("rope_scaling.rope_type"), Lacks("rope_scaling.type")]),

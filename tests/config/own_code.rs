@@ -171,3 +171,27 @@ fn variants_that_rotate_otherwise_are_refused() {
         assert_refused(RopeConfig::from_value(&file), words);
     }
 }
+
+#[test]
+fn a_params_json_may_state_its_head_and_its_factor() {
+    let small = json!({"dim": 3072, "n_layers": 28, "n_heads": 24, "rope_theta": 5e5, "use_scaled_rope": true});
+    let expected = read(&small).frequencies(1).unwrap();
+    for keys in [
+        json!({"head_dim": 128, "model_parallel": 1}),
+        json!({"n_layers": 2, "rope_scale_factor": 32}),
+    ] {
+        let mut file = small.clone();
+        file.as_object_mut()
+            .unwrap()
+            .extend(keys.as_object().unwrap().clone());
+        assert_eq!(read(&file).frequencies(1).unwrap(), expected, "{keys}");
+    }
+}
+
+#[test]
+fn the_number_of_layers_and_the_base_count_under_either_key() {
+    let glm = json!({"model_type": "chatglm", "kv_channels": 32, "rope_ratio": 16, "num_hidden_layers": 40});
+    assert_eq!(read(&glm).theta().unwrap(), 1.6e5);
+    let step = json!({"model_type": "step3p5", "rope_parameters": {"rope_type": "default"}});
+    crate::assert_refused(RopeConfig::from_value(&step), &["rope_theta is missing"]);
+}

@@ -47,20 +47,35 @@ fn the_makers_own_files_have_the_same_scales() {
         scale_of(&json!({"model_type": "ministral3"}))
     );
 
-    // Meta's code has the temperature off by default, and the first files of transformers have a 4.
+    // The first files of transformers have a 4.
     let llama4 = scale_of(&model(
         "llama4_text",
         json!({"num_hidden_layers": 4, "attn_temperature_tuning": 4}),
     ));
     assert_eq!(llama4.constant(), None);
+    assert_eq!(params(json!({"nope_layer_interval": 4})), llama4);
     assert_eq!(
-        params(json!({"nope_layer_interval": 4, "attn_temperature_tuning": true})),
+        params(json!({"nope_layer_interval": 4, "head_dim": 32, "use_scaled_rope": true})),
         llama4
     );
     assert_eq!(
-        params(json!({"nope_layer_interval": 4})).constant(),
+        params(json!({"nope_layer_interval": 4, "attn_temperature_tuning": false})).constant(),
         Some(1.0)
     );
+}
+
+#[test]
+fn mistrals_scale_is_found_beside_the_parameters_and_around_the_tower() {
+    let own = json!({"beta": 0.1, "original_max_position_embeddings": 16384});
+    for file in [
+        json!({"model_type": "mistral3", "llama_4_scaling": own, "text_config": {"head_dim": 32}}),
+        json!({"model_type": "mistral", "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 16384}),
+    ] {
+        assert_eq!(
+            scale_of(&file),
+            scale_of(&json!({"model_type": "ministral3"}))
+        );
+    }
 }
 
 #[test]

@@ -41,6 +41,53 @@ fn each_kind_is_refused_until_it_is_waved_through() {
             BadValue,
         ),
         (json!({"alibi": true}), "alibi", NoRotation),
+        (
+            json!({"use_scaled_rope": true}),
+            "use_scaled_rope",
+            ChoiceNeeded,
+        ),
+        (
+            json!({"no_rope_layer_interval": 4}),
+            "no_rope_layer_interval",
+            Unsupported,
+        ),
+        (json!({"alibi": 1}), "alibi", NoRotation),
+        (json!({"use_rope": 0}), "use_rope", NoRotation),
+        (
+            json!({"position_embedding": "ALIBI"}),
+            "position_embedding",
+            NoRotation,
+        ),
+        (
+            json!({"position_embedding_type": "long_rope"}),
+            "position_embedding_type",
+            ChoiceNeeded,
+        ),
+        (
+            json!({"position_embedding_base": 5}),
+            "position_embedding_base",
+            ChoiceNeeded,
+        ),
+        (
+            json!({"rope_params": {"rope_theta": 5}}),
+            "rope_params",
+            ChoiceNeeded,
+        ),
+        (
+            json!({"rope_scaling_factor": 4}),
+            "rope_scaling_factor",
+            ChoiceNeeded,
+        ),
+        (
+            json!({"rope_scaling_type": "linear"}),
+            "rope_scaling_type",
+            ChoiceNeeded,
+        ),
+        (
+            json!({"partial_rotary": 0.5}),
+            "partial_rotary",
+            ChoiceNeeded,
+        ),
         (json!({"use_rope": false}), "use_rope", NoRotation),
         (
             json!({"position_embedding_type": "alibi"}),
@@ -137,6 +184,14 @@ fn widely_used_keys_pass_with_no_note() {
             json!({"rope_scaling": yarn, "alibi": false, "rope_interleaved": false}),
         ),
         ("llama", json!({"rope_scaling": unset})),
+        (
+            "llama",
+            json!({"use_rope": 1, "alibi": 0, "rope_scaling_factor": 1.0, "rope_params": {"theta": 1e4}}),
+        ),
+        (
+            "llama",
+            json!({"rope_scaling": yarn, "rope_scaling_factor": 4}),
+        ),
         ("llama", json!({"rope_scaling": dynamic})),
         (
             "llama",
@@ -215,13 +270,49 @@ fn a_contradicting_key_loses_to_what_the_caller_states() {
 #[test]
 fn a_scaling_outside_the_text_tower_is_not_lost() {
     let linear = json!({"type": "linear", "factor": 2});
-    let mut file = json!({"model_type": "llava", "rope_scaling": linear, "text_config": {}});
+    for key in ["rope_scaling", "rope_parameters"] {
+        let mut file = json!({"model_type": "llava", key: linear, "text_config": {}});
+        assert_refused(
+            RopeConfig::from_value(&file),
+            &[key, "outside text_config", "move it"],
+        );
+        file["text_config"][key] = file[key].take();
+        assert_eq!(read(&file).rope_type().unwrap(), "linear");
+    }
+}
+
+#[test]
+fn a_base_outside_the_text_tower_is_not_lost() {
+    let parameters = json!({"rope_type": "default", "rope_theta": 25000});
+    for file in [
+        json!({"model_type": "fuyu", "rope_parameters": parameters, "text_config": {}}),
+        json!({"model_type": "fuyu", "rope_theta": 25000, "text_config": {"rope_theta": null}}),
+        json!({"model_type": "gemma3", "rope_local_base_freq": 25000, "text_config": {"num_hidden_layers": 2}}),
+    ] {
+        let config = read(&file);
+        assert_eq!(config.theta().unwrap(), 25000.0, "{file}");
+        assert!(noted(&config, NoEffect).is_empty(), "{file}");
+    }
+    // These are for the timestamps of its audio.
+    let music =
+        json!({"model_type": "musicflamingo", "rope_parameters": parameters, "text_config": {}});
+    assert_eq!(read(&music).theta().unwrap(), 1e4);
+    let misspelt = json!({"model_type": "fuyu", "rope_thetta": 25000, "text_config": {}});
+    assert_refused(
+        RopeConfig::from_value(&misspelt),
+        &["did you mean rope_theta?"],
+    );
+}
+
+#[test]
+fn a_later_qwen_under_tensorrt_llms_type_is_not_read_as_the_first() {
+    let mut file = model("qwen", json!({"qwen_type": "qwen2", "seq_length": 64}));
     assert_refused(
         RopeConfig::from_value(&file),
-        &["rope_scaling", "outside text_config", "move it"],
+        &["qwen_type", "make it the model_type"],
     );
-    file["text_config"]["rope_scaling"] = file["rope_scaling"].take();
-    assert_eq!(read(&file).rope_type().unwrap(), "linear");
+    file["model_type"] = file["qwen_type"].clone();
+    assert_eq!(read(&file).rope_type().unwrap(), "default");
 }
 
 #[test]
@@ -233,4 +324,33 @@ fn a_fork_of_a_diffusion_transformer_is_refused() {
         &["rope_stretch"],
         ConfigReader::new().ignore_key("rope_stretch"),
     );
+}
+
+#[test]
+fn stating_the_rotation_of_a_params_json_does_not_lose_its_scaling() {
+    let clean = json!({"dim": 128, "n_heads": 4, "rope_theta": 5e5, "use_scaled_rope": true});
+    let mut file = clean.clone();
+    file["trained_by"] = json!("me");
+    let waving = ConfigReader::new().ignore_key("trained_by");
+    let config = follow_advice(&file, UnknownModel, &["trained_by", "ignore_key"], waving);
+    assert_same_rotation(&config, &read(&clean));
+
+    let whole = RopeParameters::default().with_partial_rotary_factor(1.0);
+    let stated = ConfigReader::new()
+        .pairing(Pairing::Interleaved)
+        .parameters(whole);
+    assert_refused(stated.read_value(&file), &["use_scaled_rope", "scaling"]);
+}
+
+#[test]
+fn an_unknown_file_is_not_told_what_its_model_does() {
+    let nested = json!({"model": {"decoder": {"head_size": 32}}});
+    assert_refused(
+        RopeConfig::from_value(&nested),
+        &["no model_type", "if model.decoder is"],
+    );
+    for (has_rope, kind) in [(false, NoRotation), (true, UnknownModel)] {
+        let mpt = json!({"model_type": "mpt", "attn_config": {"rope": has_rope}});
+        assert_eq!(RopeConfig::from_value(&mpt).unwrap_err().kind(), kind);
+    }
 }

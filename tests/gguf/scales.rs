@@ -207,3 +207,35 @@ fn a_model_with_no_rotation_is_told_so() {
         );
     }
 }
+
+#[test]
+fn mistral4s_softmax_factor_has_to_be_chosen_as_for_its_config_json() -> Result<()> {
+    let keys = json!({"rope.dimension_count": 8, "rope.scaling.type": "yarn", "rope.scaling.factor": 128.0,
+        "rope.scaling.yarn_log_multiplier": 0.1});
+    let file = Gguf::new("mistral4", keys);
+    assert_refused(
+        file.read(),
+        &[
+            "2.2058",
+            "SGLang by 1",
+            "ConfigReader::softmax_scale_factor",
+        ],
+    );
+    let stated = file.read_with(ConfigReader::new().softmax_scale_factor(1.0))?;
+    assert_eq!(stated.take_query_scale()?.1.constant(), Some(1.0));
+    Ok(())
+}
+
+#[test]
+fn chatglm2_32k_divides_its_positions_as_its_config_json_does() -> Result<()> {
+    for layers in [28, 40] {
+        let keys =
+            json!({"block_count": layers, "rope.freq_base": 1.6e5, "rope.dimension_count": 4});
+        let json = json!({"model_type": "chatglm", "kv_channels": 8, "rope_ratio": 16, "num_layers": layers});
+        assert_eq!(
+            Gguf::new("chatglm", keys).read()?.frequencies(1)?,
+            RopeConfig::from_value(&json)?.frequencies(1)?
+        );
+    }
+    Ok(())
+}

@@ -188,11 +188,19 @@ impl<'a, 'k> Candidates<'a, 'k> {
         self.list.iter().any(is_it)
     }
 
+    /// ChatGLM2-6B-32K divides positions by 16, which the converter writes as 16 times the base.
+    pub fn base_that_is_a_factor(&self) -> Option<Field<'a>> {
+        let holding = |key, value: u32| self.keys.get(key).filter(|f| f.holds(&value.into()));
+        let base = holding("block_count", 28).and(holding(BASE, 16 * DEFAULT_BASE));
+        base.filter(|_| self.row.scaling == Scaling::ChatGlm)
+    }
+
     fn add_base(&mut self, head_dim: usize) -> Result<()> {
         let keys = self.keys;
         let (global, own) = (keys.get(BASE), keys.get(SLIDING_BASE));
         let base = match (self.sliding.map(|sliding| sliding.base), self.row.scaling) {
             (_, Scaling::NorBase) => None,
+            _ if self.base_that_is_a_factor().is_some() => None,
             (None, Scaling::Compressed) => Some(keys.require("attention.compress_rope_freq_base")?),
             (None | Some(SlidingBase::Global), _) => global,
             (Some(SlidingBase::OwnOrGlobal), _) => own.or(global),

@@ -40,7 +40,9 @@ pub(super) fn add(candidates: &mut Candidates, overrides: &Section) -> Result<()
     };
     let is_scaled = scaling == SlidingScaling::Scaled;
     let factor = match factor(candidates, name)? {
-        None if is_scaled => factor_that_ollama_omits(candidates),
+        None if is_scaled => {
+            factor_that_ollama_omits(candidates).or_else(|| factor_in_the_base(candidates))
+        }
         factor => factor,
     };
     let stretch = factor.as_ref().map_or(Ok(1.0), Field::positive)?;
@@ -147,6 +149,18 @@ fn factor_that_ollama_omits(candidates: &Candidates) -> Option<Field<'static>> {
     );
     keys.usage.note(NoteKind::Departure, &key, message);
     Some(Field::new(Origin::Default, "factor", 8))
+}
+
+fn factor_in_the_base(candidates: &Candidates) -> Option<Field<'static>> {
+    let (base, usage) = (candidates.base_that_is_a_factor()?, candidates.keys.usage);
+    let message = format_args!(
+        "{} is that of ChatGLM2-6B-32K, which has a base of 10000 and divides positions by 16, \
+         though llama.cpp takes it as the base",
+        base.path
+    );
+    usage.mark_used(&base);
+    usage.note(NoteKind::Departure, &base.path, message);
+    Some(Field::new(Origin::Default, "factor", 16))
 }
 
 /// Ollama states a scaling for sliding layers, which has been 1 in every known file.

@@ -107,7 +107,8 @@ pub(super) fn add(candidates: &mut Candidates, factor: f64) -> Result<()> {
 fn add_mscales(candidates: &mut Candidates, factor: f64) -> Result<f64> {
     use Scaling::*;
     let (stated, scaling) = (candidates.keys, candidates.row.scaling);
-    let is_deepseek = matches!(scaling, DeepSeek | DeepSeek2 | Glm);
+    let is_deepseek = matches!(scaling, DeepSeek | DeepSeek2 | Mistral4 | Glm);
+    candidates.rules.softmax_is_disputed = scaling == Mistral4;
     candidates.rules.scales_softmax = is_deepseek;
     candidates.rules.attention_factor_scales_softmax = is_deepseek;
     if scaling == Compressed {

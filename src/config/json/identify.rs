@@ -39,7 +39,12 @@ fn first_that_holds<'a>(
 }
 
 /// Why a file is not of the format that it was taken for. Keys with a topic are judged later.
-pub fn doubt_about_format(section: &Section, name: &str, format: &Family) -> Option<String> {
+pub fn doubt_about_format(
+    section: &Section,
+    name: &str,
+    format: &Family,
+    overrides: &Overrides,
+) -> Option<String> {
     if let Some(switch) = section
         .get("use_hf_rope")
         .filter(|switch| *switch.value == true)
@@ -56,11 +61,11 @@ pub fn doubt_about_format(section: &Section, name: &str, format: &Family) -> Opt
             || format.has_own_key(key)
             || Topic::of(key).is_some()
     };
-    let (_, foreign) = section
-        .fields()
-        .find(|(key, _)| !format.other_keys.is_empty() && !belongs(key))?;
+    let mut fields = section.fields().filter(|_| !format.other_keys.is_empty());
+    let (_, foreign) = fields.find(|(key, field)| !belongs(key) && !overrides.ignores(field))?;
     Some(format!(
-        "{} is not a key of the format {name}, which the other keys point to",
+        "{} is not a key of the format {name}, which the other keys point to (if the file is of that \
+         format, give the key to ConfigReader::ignore_key)",
         foreign.path
     ))
 }

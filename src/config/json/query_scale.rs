@@ -16,15 +16,13 @@ use crate::setting::Origin;
 pub fn read(config: &TowerConfig) -> Result<Option<GrowingScale>> {
     let (growth, key, is_for_unrotated_only) = match config.family.scale {
         ScaleRule::Stated => return ministral(config),
-        ScaleRule::Temperature { is_on_by_default } => {
+        ScaleRule::Temperature => {
             const KEY: &str = "attn_temperature_tuning";
             let beta = config
                 .read("attn_scale")
                 .map_or(Ok(0.1), |field| field.non_negative())?;
             let growth = Growth::llama4(beta, config.count_or("floor_scale", 8192)?);
-            let is_on = config
-                .read(KEY)
-                .map_or(Ok(is_on_by_default), |field| field.flag())?;
+            let is_on = config.read(KEY).map_or(Ok(true), |field| field.flag())?;
             ((is_on && beta > 0.0).then_some(growth), KEY, true)
         }
         ScaleRule::Logn => (logn(config)?, LOGN, false),
@@ -59,7 +57,10 @@ fn logn(config: &TowerConfig) -> Result<Option<Growth>> {
 /// rope type or the trained length.
 fn ministral(config: &TowerConfig) -> Result<Option<GrowingScale>> {
     let overrides = config.overrides.parameters.section();
-    let own = config.section.section("llama_4_scaling")?;
+    const OWN: &str = "llama_4_scaling";
+    let mut places = [&config.section].into_iter().chain(&config.around);
+    let place = places.find(|place| place.has(OWN));
+    let own = place.unwrap_or(&config.section).section(OWN)?;
     let preset = literal(config.family.preset)?;
     let mut objects = config.parameters.clone();
     if objects.is_empty() {
@@ -71,7 +72,8 @@ fn ministral(config: &TowerConfig) -> Result<Option<GrowingScale>> {
                 .must_be("outside the entries of the layer types, since it reaches every layer"));
         }
     }
-    let stated = objects.iter().filter_map(|object| object.get(SCALING_BETA));
+    let stated = objects.iter().chain([&config.section]);
+    let stated = stated.filter_map(|object| object.get(SCALING_BETA));
     let stated = stated.chain(own.as_ref().and_then(|own| own.get("beta")));
     let betas: Vec<Field> = overrides
         .entry(SCALING_BETA)

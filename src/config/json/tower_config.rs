@@ -33,7 +33,7 @@ pub struct TowerConfig<'a> {
     pub lends_sizes: bool,
     /// What the enclosing model gives its tower in place of the family's defaults.
     inherited: Object,
-    /// The configs around a text tower, the innermost first. Those around any other are not its own.
+    /// The configs around a text tower that may hold its rope keys, the innermost first.
     pub around: Vec<Section<'a>>,
 }
 
@@ -41,6 +41,7 @@ impl<'a> TowerConfig<'a> {
     pub fn new(located: &Located<'a>, overrides: &'a Overrides, usage: Usage) -> Result<Self> {
         let section = located.section.clone();
         let has_sizes = topics(&section).any(|(_, topic)| topic.is_size());
+        let has_own_rope = (located.composites.iter()).any(|(_, row, _)| row.has_own_rope);
         let mut config = Self {
             family: *located.family,
             parameters: stated_parameters(&section)?,
@@ -52,8 +53,8 @@ impl<'a> TowerConfig<'a> {
             lends_sizes: !(located.is_borrowed || (located.is_untyped && has_sizes)),
             inherited: literal(located.inherited)?,
             around: match located.family.tower() {
-                Tower::Text => located.enclosing.iter().rev().cloned().collect(),
-                Tower::Vision => Vec::new(),
+                Tower::Text if !has_own_rope => located.enclosing.iter().rev().cloned().collect(),
+                _ => Vec::new(),
             },
         };
         if config.family.has_own_code {
@@ -143,16 +144,29 @@ impl<'a> TowerConfig<'a> {
         let inherited = inherited.filter(|_| !self.section.is_null(key));
         let mut fields = self.own_values(key);
         fields.extend(self.section.get(key));
-        // These beat a mere default, as Fuyu's base does. Any value of the tower's own beats them.
-        if fields.is_empty()
-            && matches!(key, THETA | PARTIAL)
-            && !self.section.is_null(key)
-            && !self.has_parameter(key)
-        {
-            fields.extend(self.around.iter().find_map(|outer| outer.get(key)));
+        if fields.is_empty() {
+            fields.extend(self.stated_around(key));
         }
         fields.extend(inherited.map(Field::into_owned));
         fields
+    }
+
+    /// A base or a fraction around a tower that has none. It beats a mere default, as in Fuyu-8B.
+    fn stated_around(&self, key: &str) -> Option<Field<'a>> {
+        let mut types = self.family.layer_types.iter();
+        let is_open = match key {
+            PARTIAL => !self.section.is_null(PARTIAL) && !self.has_parameter(PARTIAL),
+            _ if key == THETA || types.any(|known| known.theta_key == Some(key)) => {
+                !self.has_parameter(THETA)
+            }
+            _ => false,
+        };
+        let stated = |outer: &Section<'a>| {
+            let objects = ["rope_scaling", "rope_parameters"].map(|name| outer.child(name));
+            let inside = objects.iter().flatten().find_map(|object| object.get(key));
+            inside.or_else(|| outer.get(key))
+        };
+        self.around.iter().filter(|_| is_open).find_map(stated)
     }
 
     fn has_parameter(&self, key: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::contradictions::contradiction;
+use super::contradictions::{base_inside, contradiction};
 use super::tower::Located;
 use super::tower_config::TowerConfig;
 use super::vocabulary::{Purpose, Topic, is_about_rope, meant_by, nested_keys};
@@ -47,29 +47,7 @@ pub fn collect<'a>(
     }
     // The keys around a vision tower are the text tower's.
     for outer in located.enclosing.iter().filter(|_| kind == Tower::Text) {
-        for (key, field) in outer.fields() {
-            let Some(topic) = Topic::of(key) else {
-                continue;
-            };
-            // An enclosing model has sizes of its own.
-            let is_own = (topic.is_size() && (tower.has(key) || tower.has(HEAD_DIM)))
-                || (topic.is_about_layers() && tower.has(key));
-            if !is_own && tower.object.get(key) != Some(&field.value) {
-                // Someone who adds a scaling to a composite model is apt to put it at the top.
-                let scaling = outer.child(key).filter(|_| key == "rope_scaling");
-                let is_scaling = scaling
-                    .and_then(|object| stated_type(&object))
-                    .is_some_and(RopeType::scales);
-                let refusal = is_scaling.then(|| {
-                    let message = format!(
-                        "is outside {}, which has no scaling: move it there",
-                        tower.path
-                    );
-                    Refusal::new(ErrorKind::ChoiceNeeded, message).unless_stated(&[ROPE_TYPE])
-                });
-                list.add_or_refuse(topic, field, OUTSIDE, refusal)?;
-            }
-        }
+        list.add_enclosing(outer)?;
         for (topic, field) in nested_keys(outer, Purpose::Audit(kind), &read)? {
             list.add(topic, field, OUTSIDE)?;
         }
@@ -87,18 +65,9 @@ struct List<'a, 'c> {
 impl<'a> List<'a, '_> {
     fn add_tower(&mut self, tower: &Section<'a>) -> Result<()> {
         let family = &self.config.family;
-        let own = || family.rope_keys().filter(|key| is_about_rope(key));
         for (key, field) in tower.fields() {
-            if let Some(meant) = meant_by(key, own()) {
-                let is_repeat = tower
-                    .get(meant)
-                    .is_some_and(|right| right.holds(&field.value));
-                let message = format!("is not a key that this model reads: did you mean {meant}?");
-                let refusal = (!is_repeat).then(|| Refusal::new(ErrorKind::BadValue, message));
-                self.push(Unread {
-                    refusal,
-                    ..Unread::new(field, NOT_READ)
-                })?;
+            if let Some(misspelt) = self.misspelling(key, &field) {
+                self.push(misspelt)?;
                 continue;
             }
             let Some(topic) = Topic::of(key).filter(|_| !family.switches_ids_by(key)) else {
@@ -125,6 +94,60 @@ impl<'a> List<'a, '_> {
             }
         }
         Ok(())
+    }
+
+    /// Lists the keys of a config that encloses the text tower.
+    fn add_enclosing(&mut self, outer: &Section<'a>) -> Result<()> {
+        let tower = &self.config.section;
+        let lent = [THETA, PARTIAL].map(|key| self.config.values(key));
+        for (key, field) in outer.fields() {
+            if let Some(misspelt) = self.misspelling(key, &field) {
+                self.push(misspelt)?;
+                continue;
+            }
+            let Some(topic) = Topic::of(key) else {
+                continue;
+            };
+            // An enclosing model has sizes of its own.
+            let is_own = (topic.is_size() && (tower.has(key) || tower.has(HEAD_DIM)))
+                || (topic.is_about_layers() && tower.has(key));
+            if is_own || tower.object.get(key) == Some(&field.value) {
+                continue;
+            }
+            let is_inside = |value: &Field| {
+                (value.path.strip_prefix(&field.path)).is_some_and(|rest| rest.starts_with('.'))
+            };
+            let is_parameters = matches!(key, "rope_parameters" | "rope_scaling");
+            match outer.child(key).filter(|_| is_parameters) {
+                // Someone who adds a scaling to a composite model is apt to put it at the top.
+                Some(object) if stated_type(&object).is_some_and(RopeType::scales) => {
+                    let path = &tower.path;
+                    let message = format!("is outside {path}, which has no scaling: move it there");
+                    let refusal =
+                        Refusal::new(ErrorKind::ChoiceNeeded, message).unless_stated(&[ROPE_TYPE]);
+                    self.add_or_refuse(topic, field, OUTSIDE, Some(refusal))?
+                }
+                Some(object) if lent.iter().flatten().any(is_inside) => unread_parameters(&object)
+                    .into_iter()
+                    .try_for_each(|unread| self.push(unread))?,
+                _ => self.add(topic, field, OUTSIDE)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// A misspelt rope key is an error, unless the tower has the same value under the right one.
+    fn misspelling(&self, key: &str, field: &Field<'a>) -> Option<Unread<'a>> {
+        let TowerConfig {
+            family, section, ..
+        } = self.config;
+        let meant = meant_by(key, family.rope_keys().filter(|key| is_about_rope(key)))?;
+        let is_repeat = (section.get(meant)).is_some_and(|right| right.holds(&field.value));
+        let message = format!("is not a key that this model reads: did you mean {meant}?");
+        Some(Unread {
+            refusal: (!is_repeat).then(|| Refusal::new(ErrorKind::BadValue, message)),
+            ..Unread::new(field.clone(), NOT_READ)
+        })
     }
 
     fn add(&mut self, topic: Topic, field: Field<'a>, reason: &'static str) -> Result<()> {
@@ -212,9 +235,10 @@ impl<'a> List<'a, '_> {
         };
         let sizes = family.sizes;
         match topic {
-            Topic::UsesRope => *value == true,
+            Topic::UsesRope => field.flag().is_ok_and(|is_on| is_on),
             Topic::Rope => field.path.ends_with("rope_mode") && *value == "3d",
-            Topic::ReplacesRope => *value == false,
+            Topic::ReplacesRope => field.flag().is_ok_and(|is_on| !is_on),
+            Topic::Factor => field.holds(&json!(1)),
             Topic::RotatedLayers => {
                 let is_set = |flag: &Value| *flag == true || *flag == 1;
                 value
@@ -222,7 +246,7 @@ impl<'a> List<'a, '_> {
                     .is_some_and(|flags| flags.iter().all(is_set))
             }
             Topic::UsesMrope => *value == matches!(family.rules.axes, Axes::Mrope(_)),
-            Topic::EmbeddingType => matches!(value.as_str(), Some("rope" | "rotary")),
+            Topic::EmbeddingType => matches!(value.as_str(), Some("rope" | "ROPE" | "rotary")),
             Topic::HiddenSize => repeats("hidden_size", sizes.map(|sizes| sizes.0)),
             Topic::HeadCount => repeats("num_attention_heads", sizes.map(|sizes| sizes.1)),
             // A diffusion transformer has several stacks, all of which rotate alike.
@@ -251,7 +275,9 @@ fn claim(topic: Topic, value: &Value) -> Option<(Key, Value)> {
             return Some((PAIRING, json!(interleaved_if(value == "rope_gptj"))));
         }
         Topic::RopeType => return Some((ROPE_TYPE, value.as_str()?.into())),
+        Topic::Rope => return Some((THETA, base_inside(value)?.into())),
         Topic::Theta => THETA,
+        Topic::Factor => "factor",
         Topic::Fraction => PARTIAL,
         Topic::RotaryDim | Topic::RotarySlice => ROTARY_DIM,
         Topic::TrainedLength => MAX_LEN,

@@ -18,6 +18,8 @@ pub enum Topic {
     Rope,
     Theta,
     RopeType,
+    /// The factor of a scaling.
+    Factor,
     Fraction,
     RotaryDim,
     /// The rotated part of a head in latent attention.
@@ -44,9 +46,12 @@ pub enum Topic {
 static SPELLINGS: &[(Topic, &str)] = &[
     (Topic::Rope, "swa_head_dim axes_dims axes_dim max_period"),
     (Topic::Theta, "rope_theta theta rotary_emb_base rotary_base rope_base rope_freq_base rope_embedding_base \
-        rope_freq_constant rope_base_freq rotary_theta rotary_embedding_base"),
-    (Topic::RopeType, "rope_type"),
-    (Topic::Fraction, "partial_rotary_factor rotary_pct rope_pct rotary_emb_fraction rotary_percent rotary_percentage"),
+        rope_freq_constant rope_base_freq rotary_theta rotary_embedding_base rope_theta_base position_embedding_base"),
+    (Topic::RopeType, "rope_type rope_scaling_type"),
+    (Topic::Factor, "rope_scaling_factor rope_scale_factor rope_factor rotary_scaling_factor rope_freq_scale \
+        rope_condense_ratio compress_pos_emb"),
+    (Topic::Fraction, "partial_rotary_factor rotary_pct rope_pct rotary_emb_fraction rotary_percent rotary_percentage \
+        partial_rotary partial_rope_factor rotary_factor"),
     (Topic::RotaryDim, "rotary_dim rotary_embedding_dim"),
     (Topic::RotarySlice, "rope_dim rope_head_dim qk_rope_head_dim"),
     (Topic::TrainedLength, "original_max_position_embeddings"),
@@ -56,7 +61,7 @@ static SPELLINGS: &[(Topic, &str)] = &[
     (Topic::UsesMrope, "use_mrope"),
     (Topic::ReplacesRope, "alibi use_alibi no_rope"),
     (Topic::RotatedLayers, "use_rope_layers no_rope_layers"),
-    (Topic::EmbeddingType, "position_embedding_type"),
+    (Topic::EmbeddingType, "position_embedding_type position_embedding"),
     (Topic::GlobalHeadDim, "global_head_dim"),
     (Topic::HeadDim, "head_dim kv_channels attention_head_dim attention_head_size head_size d_head d_kv dim_head"),
     (Topic::HiddenSize, "hidden_size n_embd n_embed d_model dim model_dim embed_dim vt_hidden_size"),

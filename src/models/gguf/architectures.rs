@@ -68,12 +68,13 @@ const ROTATED: &[(&str, Architecture)] = &[
       nomic-bert nomic-bert-moe olmoe openelm pangu-embedded qwen qwen2 qwen2moe qwen3 qwen3moe rnd1 \
       seed_oss starcoder2 talkie vllm-decision2 zaya1", HALF),
     ("falcon gemma gptneox orion phi2 plamo stablelm", HALF.loses_base()),
-    ("arctic bailingmoe chameleon chatglm command-r deepseek ernie4_5 ernie4_5-moe internlm2 llada \
+    ("arctic bailingmoe chameleon command-r deepseek ernie4_5 ernie4_5-moe internlm2 llada \
       maincoder moshi neo-bert olmo pockettts tiny-voca xverse", INTERLEAVED),
     ("arcee eagle3 granitemoe llama llama-embed minicpm nanbeige", LLAMA),
     ("apertus exaone phi3", HALF.factors(AllLayers)),
     ("phimoe", HALF.factors(AllLayers).loses_mscales()),
     ("mistral3", LLAMA.scaling(Scaling::Mistral).spellings(MISTRAL3)),
+    ("chatglm", INTERLEAVED.scaling(Scaling::ChatGlm)),
     ("grok", HALF.scaling(Scaling::Grok)),
     ("k2-horizon", HALF.scaling(Scaling::Betas)),
     ("hunyuan-dense", HALF.scaling(Scaling::Alpha)),
@@ -84,7 +85,8 @@ const ROTATED: &[(&str, Architecture)] = &[
     ("hy_v4 plm", LATENT),
     ("deepseek2 glm4moelite", LATENT.scaling(Scaling::DeepSeek2)),
     ("deepseek32", LATENT.scaling(Scaling::DeepSeek).indexer(Pairing::HalfSplit)),
-    ("mistral4 xing4_0", LATENT.scaling(Scaling::DeepSeek)),
+    ("xing4_0", LATENT.scaling(Scaling::DeepSeek)),
+    ("mistral4", LATENT.scaling(Scaling::Mistral4)),
     ("glm-dsa", LATENT.scaling(Scaling::Glm).indexer(Pairing::Interleaved)),
     ("minicpm3", HALF.width(Width::Latent).factors(AllLayers).loses_base()),
     ("mistral-large4", MISTRAL_LARGE4),

@@ -85,6 +85,8 @@ pub enum Scaling {
     Laguna,
     /// As `Usual`, but the base is 1e6 by default, and Ollama leaves out the factor of 8.
     Gemma3,
+    /// As `Usual`, but the converter multiplies ChatGLM2-6B-32K's base by its linear factor.
+    ChatGlm,
     /// As `Usual`, but Ollama leaves out the type, and YaRN's ramp is not truncated.
     GptOss,
     /// It also reads the betas, and `yarn_log_multiplier` as `mscale_all_dim`.
@@ -93,7 +95,9 @@ pub enum Scaling {
     MistralLarge,
     /// `yarn_log_multiplier` is a tenth of `mscale_all_dim`, and the softmax is scaled.
     DeepSeek,
-    /// The same, with `mscale` taken to equal `mscale_all_dim`.
+    /// The same, but engines disagree on whether the softmax is scaled.
+    Mistral4,
+    /// As `DeepSeek`, with `mscale` taken to equal `mscale_all_dim`.
     DeepSeek2,
     /// The same as `DeepSeek`, but llama.cpp ignores `yarn_log_multiplier`.
     Glm,

@@ -36,14 +36,14 @@ impl<'a> Search<'a, '_> {
             )
         }
         if !self.sizes_heads(family) {
-            self.refuse_stray_tower(family)?;
+            self.refuse_stray_tower(family, true)?;
         }
         (self.at.model_type, self.at.family) = (name, family);
         Ok(self.at)
     }
 
     /// Defaults must not stand in for a tower that the file keeps somewhere else.
-    fn refuse_stray_tower(&self, family: &Family) -> Result<()> {
+    fn refuse_stray_tower(&self, family: &Family, is_identified: bool) -> Result<()> {
         let Located {
             section, enclosing, ..
         } = &self.at;
@@ -64,11 +64,16 @@ impl<'a> Search<'a, '_> {
                     "" => "the top level",
                     path => path,
                 };
+                let (tower, stray) = (tower_name(tower), &stray.path);
+                if !is_identified {
+                    bail!(
+                        UnknownModel: "{expected} has no model_type and no head size, while {stray} is a rope \
+                         or size key; if {object} is the {tower} tower, pass it alone"
+                    )
+                }
                 bail!(
-                    ChoiceNeeded: "this model keeps its {} tower at {expected}, which gives no head size, while \
-                     {} is in a place that it does not read; if {object} is that tower, pass it alone",
-                    tower_name(tower),
-                    stray.path,
+                    ChoiceNeeded: "this model keeps its {tower} tower at {expected}, which gives no head size, while \
+                     {stray} is in a place that it does not read; if {object} is that tower, pass it alone"
                 )
             }
         }
@@ -101,7 +106,7 @@ impl<'a> Search<'a, '_> {
             bail!("the format {name} has no row")
         };
         match (
-            identify::doubt_about_format(&self.at.section, name, format),
+            identify::doubt_about_format(&self.at.section, name, format, self.overrides),
             stated,
         ) {
             (Some(doubt), None) => return self.finish_as_untyped(&doubt),
@@ -121,7 +126,7 @@ impl<'a> Search<'a, '_> {
         let path = section.path_of("model_type");
         let stated = || topics(&section).map(|(_, topic)| topic);
         if stated().all(Topic::is_about_layers) {
-            self.refuse_stray_tower(family)?;
+            self.refuse_stray_tower(family, false)?;
             bail!(UnknownModel: "this is no model config: {path}, hidden_size and all rope keys are missing")
         }
         if let Some(doubt) = identify::doubt_about_llama(&section)? {
@@ -152,7 +157,11 @@ impl<'a> Search<'a, '_> {
         let mentions_rope = self.at.section.fields().any(|(key, field)| {
             is_about_rope(key)
                 || (key == "position_embedding_type" && field.text().is_ok_and(is_about_rope))
-        });
+        }) || self
+            .at
+            .section
+            .at("attn_config.rope")
+            .is_some_and(|mpt| *mpt.value == true);
         let is_listed =
             lists(models::WITHOUT_ROPE, &name) || lists(models::diffusion::WITHOUT_ROPE, &name);
         if is_listed && !mentions_rope && self.overrides.pairing.is_none() {
