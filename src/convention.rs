@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{AxialLayout, MropeLayout};
 
-/// Which way a pair turns as the position grows.
+/// Which way a pair rotates as the position grows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]

@@ -1,6 +1,6 @@
-//! Which two channels of a head turn together.
+//! Which two channels of a head rotate together.
 
-/// Which two channels of a head turn together.
+/// Which two channels of a head rotate together.
 ///
 /// The diagrams show eight rotated channels; equal letters form a pair.
 #[derive(

@@ -98,7 +98,7 @@ impl RopeParameters {
             .with("high_freq_factor", number(high_freq_factor))
     }
 
-    /// Gemma 4's scheme: pairs span the whole head, and only the fastest `fraction` of them turn.
+    /// Gemma 4's scheme: pairs span the whole head, and only the fastest `fraction` of them rotate.
     pub fn proportional(fraction: f64) -> Self {
         Self::of_type("proportional").with_partial_rotary_factor(fraction)
     }

@@ -71,7 +71,7 @@ impl ConfigReader {
         self
     }
 
-    /// States which two channels turn together.
+    /// States which two channels rotate together.
     ///
     /// With this, an unknown model is read as one whose layers all rotate alike. Its base and its
     /// rotated width have to be stated too, in a `config.json` or with

@@ -1,4 +1,4 @@
-//! How fast each pair turns, which position axis it follows, and how much it is lengthened.
+//! How fast each pair rotates, which position axis it follows, and how much it is lengthened.
 //!
 //! Everything here is plain `f64` arithmetic on values that `config` has already checked.
 
@@ -22,7 +22,7 @@ const MAX_FREQUENCY: f64 = 1e12;
 const ATTENTION_FACTORS: std::ops::RangeInclusive<f64> = 1e-6..=1e6;
 const MAX_AXES: usize = 16;
 
-/// The numbers that define a rotation: pair `i` of a token turns by
+/// The numbers that define a rotation: pair `i` of a token rotates by
 /// `position[axes[i]] * inv_freq[i]` radians and is multiplied by the attention factor.
 ///
 /// A [`RopeConfig`](crate::RopeConfig) makes these for every scheme it knows. Build them

@@ -12,7 +12,7 @@ pub(crate) struct Spec {
     /// The first rotated channel.
     pub rotary_start: usize,
     pub pairing: Pairing,
-    /// 1, or -1 where pairs turn the other way.
+    /// 1, or -1 where pairs rotate the other way.
     pub sign: f64,
     pub max_position_embeddings: Option<usize>,
     pub unscaled: Frequencies,

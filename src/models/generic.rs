@@ -20,7 +20,7 @@ pub static STATED: Family = Family { sizes: None, ..family("") }.generic().chann
 /// A config without a file, which has no layers and no length until it is given them.
 pub static BUILT_IN_CODE: Family = family("").generic().layers(0).no_length();
 
-/// Where these rows find a base, and the number of channels that turn.
+/// Where these rows find a base, and the number of channels that rotate.
 #[rustfmt::skip]
 pub const HAS_BASE: When = Any(&[Has("rope_theta"), Has("rotary_emb_base"), Has("rope_parameters"), Has("rope_scaling.rope_theta")]);
 #[rustfmt::skip]

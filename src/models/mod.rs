@@ -136,7 +136,7 @@ mod tests {
         }
     }
 
-    /// Such a decoder's own rule is for text alone, and would turn the model's images away.
+    /// Such a decoder's own rule is for text alone, and would refuse the model's images.
     #[test]
     fn every_model_around_a_decoder_with_several_axes_has_a_rule_of_its_own() {
         for container in containers::CONTAINERS {

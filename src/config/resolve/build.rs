@@ -170,9 +170,9 @@ fn head_dim<'a>(choices: &mut Choices<'a>) -> Result<(usize, Field<'a>)> {
     Ok((field.whole(2, MAX_HEAD_DIM)?, field))
 }
 
-/// The `dim` of the frequency formula. If it is odd, one more channel than that turns.
+/// The `dim` of the frequency formula. If it is odd, one more channel than that rotates.
 fn rotary_dim(choices: &mut Choices, rope_type: &str, head_dim: usize) -> Result<usize> {
-    // Its pairs span the head, and the fraction says how many of them turn.
+    // Its pairs span the head, and the fraction says how many of them rotate.
     if rope_type == "proportional" {
         return Ok(head_dim);
     }

@@ -109,17 +109,17 @@ impl RopeConfig {
         self.change(|overrides| overrides.parameters.merge(parameters))
     }
 
-    /// Sets which two channels turn together.
+    /// Sets which two channels rotate together.
     pub fn with_pairing(self, pairing: Pairing) -> Result<Self> {
         self.change(|overrides| overrides.pairing = Some(pairing))
     }
 
-    /// Sets which way pairs turn.
+    /// Sets which way pairs rotate.
     pub fn with_direction(self, direction: Direction) -> Result<Self> {
         self.change(|overrides| overrides.direction = Some(direction))
     }
 
-    /// Sets which end of a partly rotated head turns.
+    /// Sets which end of a partly rotated head rotates.
     pub fn with_rotary_slice(self, slice: RotarySlice) -> Result<Self> {
         self.change(|overrides| overrides.slice = Some(slice))
     }
@@ -179,12 +179,12 @@ impl RopeConfig {
         Ok(spec.rotary_start..spec.rotary_start + 2 * spec.unscaled.inv_freq().len())
     }
 
-    /// Which two channels turn together.
+    /// Which two channels rotate together.
     pub fn pairing(&self) -> Result<Pairing> {
         Ok(self.spec()?.pairing)
     }
 
-    /// Which way pairs turn.
+    /// Which way pairs rotate.
     pub fn direction(&self) -> Result<Direction> {
         Ok(match self.spec()?.sign {
             ..0.0 => Direction::Clockwise,

@@ -51,17 +51,17 @@ pub enum Sections {
 /// What `rope.dimension_count` means.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Width {
-    /// The number of leading channels that turn.
+    /// The number of leading channels that rotate.
     Leading,
     /// The same, or else `rope.partial_rotary_factor` gives their share of the head.
     LeadingOrFraction,
-    /// The number of trailing channels that turn.
+    /// The number of trailing channels that rotate.
     Trailing,
     /// The size of the slice that latent attention rotates, which stands for the head.
     Latent,
-    /// Twice the number of leading channels that turn in the global layers.
+    /// Twice the number of leading channels that rotate in the global layers.
     HalvedInGlobalLayers,
-    /// Nothing: the whole head turns.
+    /// Nothing: the whole head rotates.
     WholeHead,
 }
 
