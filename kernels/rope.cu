@@ -15,7 +15,13 @@
                                          const __grid_constant__ Buffers buffers) {    \
     __VA_ARGS__(launch, buffers, PLACE);                                               \
   }
+
+// Left alone on sm_80, the f16 kernels take 66 registers, which leaves room for one block fewer.
+#if __CUDA_ARCH__ == 800
+#define FULL(...) ENTRY(__launch_bounds__(256, 4), __VA_ARGS__)
+#else
 #define FULL(...) ENTRY(, __VA_ARGS__)
+#endif
 
 // These GPUs hold eight blocks of 256 threads at once, if a thread has at most 32 registers.
 // So does sm_100, but there that bound makes the kernels spill.

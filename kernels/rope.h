@@ -208,13 +208,6 @@ ROPE_FN void rope_plain(ROPE_PARAMS Launch<u32>& launch, ROPE_LOCAL const Buffer
   }
 }
 
-// A team goes on to further heads only under a norm across heads.
-template <class Index>
-ROPE_FN Index end_of_heads(ROPE_PARAMS OperandArgs<Index>& operand, Start<Index> first) {
-  const bool takes_one = operand.norm.head_packs == 0 && first.head < operand.heads;
-  return takes_one ? first.head + 1 : operand.heads;
-}
-
 // One over the root mean square of a team's heads. The threads of a team are a power of two in
 // number, and lie in one subgroup. All of them call this, those with no channels too, and get the
 // same bits.
@@ -229,7 +222,7 @@ ROPE_FN typename F::Real inverse_rms(ROPE_PARAMS Launch<Index>& launch,
   for (Index index = first.lane; index < operand.lanes; index += threads.count) {
     const Lane<Index> lane = find_lane<N>(launch, operand, index);
 #pragma unroll 1
-    for (Index head = first.head; head < end_of_heads(operand, first); head += operand.team_heads) {
+    for (Index head = first.head; head < operand.heads; head += operand.team_heads) {
       const Index from = head_start(operand.src, batch, head, token);
       const Values<F, N> values = widen(load_share<F, N>(src, from, operand.src.channel, lane));
       Real low = 0, high = 0;
@@ -239,6 +232,7 @@ ROPE_FN typename F::Real inverse_rms(ROPE_PARAMS Launch<Index>& launch,
         high = fused(values.at[N + i], values.at[N + i], high);
       }
       sum += lane.high == lane.low ? low : low + high;
+      if (operand.norm.head_packs == 0) break;
     }
   }
 #pragma unroll 1
@@ -346,7 +340,7 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
   const Index step = Index(threads.count) << operand.piece_bits;
   Index head = first.head, index = first.lane;
 #pragma unroll 1
-  while (head < end_of_heads(operand, first) && index < operand.lanes) {
+  while (head < operand.heads && index < operand.lanes) {
     const Lane<Index> lane = find_lane<N>(launch, operand, index);
     const Index from = head_start(operand.src, batch, head, token);
     const Index to = head_start(operand.dst, block, head, place);
@@ -378,7 +372,9 @@ ROPE_FN void visit_head(ROPE_PARAMS Launch<Index>& launch, ROPE_LOCAL const Buff
     store_lane(operand, dst, to, lane, values, share);
     index += step;
     if (index >= operand.lanes) {
-      index = first.lane;
+      if (operand.norm.head_packs == 0) return;
+      // A norm across heads goes on to the next. Keeping the first lane would cost a register.
+      index &= step - 1;
       head += operand.team_heads;
     }
   }
