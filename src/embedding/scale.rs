@@ -132,6 +132,10 @@ fn values(
         PositionIds::Tensor(ids) if ids.device().is_cpu() => {
             ids.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?
         }
+        PositionIds::Tensor(ids) if ids.dtype() == DType::I32 => bail!(
+            "rope: the scale on q needs ids on a GPU to be u32, i64 or f32, since Candle has no \
+             cast of i32 there, got I32"
+        ),
         PositionIds::Tensor(ids) if ids.device().same_device(device) => {
             return on_device(scale, &ids.reshape(&counts)?.to_dtype(DType::F32)?);
         }

@@ -94,7 +94,9 @@ fn ids_on_a_real_gpu_give_the_scale_of_the_host() -> Result<()> {
     let q = noise(&[1, 3, 2, HEAD_DIM], 1, device)?.transpose(1, 2)?;
     let wanted = scale.apply(&q.to_device(CPU)?, 3, 62..65)?;
     assert!(distance(&scale.apply(&q, 3, 62..65)?, &wanted) < 1e-6);
-    for dtype in [DType::U32, DType::I32, DType::I64, DType::F32] {
+    let ids = Tensor::new(&[62i32, 63, 64], device)?;
+    assert_refused(scale.apply(&q, 3, &ids), &["u32, i64 or f32", "I32"]);
+    for dtype in [DType::U32, DType::I64, DType::F32] {
         let ids = Tensor::arange(62u32, 65, CPU)?
             .to_dtype(dtype)?
             .to_device(device)?;
