@@ -42,8 +42,12 @@ pub struct LayerEmbeddings {
 /// fills caches. So a model needs no branch for such a layer.
 #[derive(Clone, Debug)]
 pub struct LayerRotations {
-    /// One for each embedding, and then that of the unrotated layers, if there are any.
-    rotations: Vec<Rotation>,
+    /// That of the first embedding. Between two matmuls, each pointer to follow is a cache miss.
+    first: Rotation,
+    /// All layers below this have `first`.
+    first_layers: usize,
+    /// One for each further embedding, and then that of the unrotated layers, if there are any.
+    others: Vec<Rotation>,
     layers: Arc<Placement>,
 }
 
@@ -54,6 +58,8 @@ struct Placement {
     /// Without the draft layers.
     count: usize,
     has_unrotated: bool,
+    /// How many layers, from layer 0 on, have the first embedding.
+    first_layers: usize,
 }
 
 impl Placement {
@@ -115,6 +121,7 @@ impl LayerEmbeddings {
     fn of(embeddings: Vec<RotaryEmbedding>, places: Vec<Option<usize>>, count: usize) -> Self {
         let layers = Arc::new(Placement {
             has_unrotated: places.contains(&None),
+            first_layers: places.iter().take_while(|x| **x == Some(0)).count(),
             places,
             count,
         });
@@ -181,16 +188,24 @@ impl LayerEmbeddings {
     ) -> Result<LayerRotations> {
         let layers = self.layers.clone();
         let unrotated = (layers.has_unrotated).then(|| Ok(self.embeddings[0].unrotated()));
-        let rotations = self.embeddings.iter().map(make).chain(unrotated);
-        let rotations = rotations.collect::<Result<_>>()?;
-        Ok(LayerRotations { rotations, layers })
+        let others = self.embeddings[1..].iter().map(&make).chain(unrotated);
+        Ok(LayerRotations {
+            first: make(&self.embeddings[0])?,
+            first_layers: layers.first_layers,
+            others: others.collect::<Result<_>>()?,
+            layers,
+        })
     }
 }
 
 impl LayerRotations {
     /// The rotation of a layer or of a draft layer. Fails if the model has no such layer.
+    #[inline]
     pub fn get(&self, layer: usize) -> Result<&Rotation> {
-        Ok(self.at_place(self.layers.place(layer)?))
+        match layer < self.first_layers {
+            true => Ok(&self.first),
+            false => Ok(self.at_place(self.layers.place(layer)?)),
+        }
     }
 
     /// The rotation of each layer in turn, without any draft layers.
@@ -199,7 +214,10 @@ impl LayerRotations {
     }
 
     fn at_place(&self, place: Option<usize>) -> &Rotation {
-        &self.rotations[place.unwrap_or(self.rotations.len() - 1)]
+        match place.unwrap_or(self.others.len()) {
+            0 => &self.first,
+            place => &self.others[place - 1],
+        }
     }
 }
 
@@ -207,8 +225,9 @@ impl LayerRotations {
 impl Index<usize> for LayerRotations {
     type Output = Rotation;
 
+    #[inline]
     fn index(&self, layer: usize) -> &Rotation {
-        self.at_place(self.layers.places[layer])
+        self.get(layer).unwrap_or_else(|error| panic!("{error}"))
     }
 }
 

@@ -341,7 +341,7 @@ impl Rotation {
     }
 
     /// Fits the jobs, of which there is at least one, to this rotation, and picks their table.
-    #[inline]
+    #[inline(always)]
     fn prepare(&self, jobs: &mut [Job]) -> Result<(Rotary, Cow<'_, Tensor>)> {
         jobs.iter_mut().for_each(|job| job.rotates &= self.rotates);
         if let RowSource::Positions {
@@ -357,7 +357,7 @@ impl Rotation {
         self.table_for(jobs[0].src.dtype())
     }
 
-    #[inline]
+    #[inline(always)]
     fn table_for(&self, dtype: DType) -> Result<(Rotary, Cow<'_, Tensor>)> {
         let mut rotary = self.rotary;
         if let Some(table) = &self.rows.ready
