@@ -46,7 +46,7 @@ enum Argument<'a> {
     Offset(usize),
     Range(Range<usize>),
     PerRow { offsets: &'a [usize], tokens: usize },
-    PositionIds(&'a Tensor),
+    Tensor(&'a Tensor),
 }
 
 impl From<usize> for Positions<'_> {
@@ -63,7 +63,7 @@ impl From<Range<usize>> for Positions<'_> {
 
 impl<'a> From<&'a Tensor> for Positions<'a> {
     fn from(ids: &'a Tensor) -> Self {
-        Self::new(Argument::PositionIds(ids))
+        Self::new(Argument::Tensor(ids))
     }
 }
 
@@ -147,7 +147,7 @@ impl<'a> Positions<'a> {
     /// The number of axes, which is 1 for all but ids of rank 3.
     pub(super) fn axes(&self) -> usize {
         match self.argument {
-            Argument::PositionIds(ids) if ids.rank() == 3 => ids.dims()[0],
+            Argument::Tensor(ids) if ids.rank() == 3 => ids.dims()[0],
             _ => 1,
         }
     }
@@ -176,12 +176,12 @@ impl<'a> Positions<'a> {
                 let offsets = Tensor::from_vec(starts, offsets.len(), &Device::Cpu)?;
                 Ok(PositionIds::Offsets { offsets, tokens })
             }
-            Argument::PositionIds(ids) if ids.track_op() => bail!(
+            Argument::Tensor(ids) if ids.track_op() => bail!(
                 "rope: position ids get no gradient, so they must not be a Var or be computed from \
                  one; detach them"
             ),
             // A broadcast view can claim any size, and reading it would take that much memory.
-            Argument::PositionIds(ids)
+            Argument::Tensor(ids)
                 if token_count(&ids.dims()[usize::from(ids.rank() == 3)..]).is_none() =>
             {
                 bail!(
@@ -190,10 +190,10 @@ impl<'a> Positions<'a> {
                 )
             }
             // An empty view may start beyond its storage, where Candle's copies panic.
-            Argument::PositionIds(ids) if ids.elem_count() == 0 => {
+            Argument::Tensor(ids) if ids.elem_count() == 0 => {
                 Tensor::zeros(ids.shape(), ids.dtype(), &Device::Cpu).map(PositionIds::Tensor)
             }
-            Argument::PositionIds(ids) if ids.device().is_cpu() => {
+            Argument::Tensor(ids) if ids.device().is_cpu() => {
                 let copy = without_repeats(ids)?.force_contiguous()?;
                 if ids.dtype() == DType::F32 {
                     let values = copy.flatten_all()?.to_vec1::<f32>()?;
@@ -205,7 +205,7 @@ impl<'a> Positions<'a> {
                 copy.broadcast_as(ids.shape()).map(PositionIds::Tensor)
             }
             // Metal's copy shares its memory, but only f64 reads the ids later, and Metal has none.
-            Argument::PositionIds(ids) => ids.copy().map(PositionIds::Tensor),
+            Argument::Tensor(ids) => ids.copy().map(PositionIds::Tensor),
         }
     }
 }

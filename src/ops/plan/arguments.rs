@@ -161,7 +161,7 @@ impl Channels {
         } = *self;
         if pairs == 0 || pairs > head_dim.saturating_sub(start) / 2 {
             refuse!(
-                "rope: between 1 and head_dim / 2 pairs must rotary, got {pairs} pairs from channel \
+                "rope: between 1 and head_dim / 2 pairs must rotate, got {pairs} pairs from channel \
                  {start} of head_dim {head_dim}"
             )
         }
