@@ -103,12 +103,7 @@ impl Pass<'_> {
             let Some(norm) = &self.operand.norm else {
                 return self.with_weights::<T>(bands, std::ptr::null());
             };
-            let len = head_dim
-                * if norm.across_heads {
-                    self.operand.heads
-                } else {
-                    1
-                };
+            let len = head_dim * norm.heads(self.operand);
             let widen_and_run = |to| {
                 self.level.run(WidenWeights::<T> {
                     norm,

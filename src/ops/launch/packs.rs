@@ -1,7 +1,7 @@
 //! How a plan falls into packs, which are what a kernel moves in one access.
 
 use super::PACK_BYTES;
-use crate::ops::plan::{Format, NormPlan, OperandPlan, Plan, Strides};
+use crate::ops::plan::{Format, OperandPlan, Plan, Strides};
 
 /// How an operand falls into packs of `width` channels.
 impl OperandPlan {
@@ -31,13 +31,6 @@ impl OperandPlan {
     /// The elements that the destination's indices count in.
     pub(super) fn dst_unit(&self, width: usize) -> usize {
         if self.writes_packs(width) { width } else { 1 }
-    }
-}
-
-impl NormPlan {
-    /// The heads that one mean is taken over.
-    pub(super) fn heads(&self, operand: &OperandPlan) -> usize {
-        if self.across_heads { operand.heads } else { 1 }
     }
 }
 

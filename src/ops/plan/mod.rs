@@ -116,6 +116,13 @@ pub(super) struct Checked {
     pub is_training: bool,
 }
 
+impl NormPlan {
+    /// The heads that one mean is taken over.
+    pub fn heads(&self, operand: &OperandPlan) -> usize {
+        if self.across_heads { operand.heads } else { 1 }
+    }
+}
+
 impl Plan {
     pub fn is_empty(&self) -> bool {
         self.batch == 0 || self.tokens == 0 || self.operands.iter().all(|x| x.heads == 0)

@@ -100,8 +100,7 @@ fn result(plan: &Plan, buffers: &Buffers, i: usize, slots: Option<&[Vec<i64>]>) 
     };
     let mut x = given.to_dtype(wide)?;
     if let Some(norm) = operand.norm {
-        let heads = if norm.across_heads { operand.heads } else { 1 };
-        let dims = [(heads * channels.head_dim, norm.weight_stride)];
+        let dims = [(norm.heads(operand) * channels.head_dim, norm.weight_stride)];
         let weight = gather(buffers.get(buffer::WEIGHT[i])?, norm.weight_offset, &dims)?;
         let by_token = x.transpose(1, 2)?;
         let spans = by_token.reshape(((), dims[0].0))?;
